@@ -21,6 +21,7 @@ _NON_LIBRARY_TESTS = {
     "test_format_v2.py",
     "test_format_v3.py",
     "test_install.py",
+    "test_release_0_2.py",
     "test_results.py",
 }
 # These test the compiled kernels. Elsewhere, LLVM's optimizations only cost time.
