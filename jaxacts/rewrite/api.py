@@ -3,7 +3,7 @@
 import collections
 import fnmatch
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,17 @@ import numpy as np
 from jaxacts._introspection.rewritten import RewrittenFunction
 from jaxacts._pytree import ActivationPytree
 from jaxacts.rewrite.evaluation import Evaluator, has_surrogate_derivative
-from jaxacts.rewrite.replacements import create_replacement, format_table
+from jaxacts.rewrite.replacements import (
+    ActivationChoice,
+    check_replacement,
+    choose_activations,
+    create_replacement,
+    format_table,
+)
 from jaxacts.rewrite.sites import ActivationSite, LocatedSite, locate_sites
 from jaxacts.rewrite.tracing import TracedCall, trace_call
 
 type Selector = str | Callable[[ActivationSite], bool] | None
-type ActivationChoice = (
-    str | Mapping[str, str | None] | Callable[[ActivationSite], str | None] | None
-)
 
 # The accepted change in the outputs, relative to their largest magnitude.
 _FLOAT32_TOLERANCE = 1e-3
@@ -71,9 +74,9 @@ def replace_activations(
     Args:
         fn: As in `find_activations`.
         *args: As in `find_activations`. They are not modified.
-        activation: An activation string, in which `like=original` and `base=original` refer to the
-            site's function. None keeps the outputs: it is MReLU for ReLU and leaky ReLU, and the
-            site's function plus a learned correction otherwise. To choose per site, pass a function
+        activation: An activation string, in which `original` is the site's function; an
+            elementwise function; or an `ActivationPytree`, which each site gets a copy of. None
+            keeps the outputs: it is `"spline:base=original"`. To choose per site, pass a function
             of the site, or a mapping from name patterns, of which the first match applies.
         where: As in `find_activations`.
         per_channel: Whether each channel gets separate parameters. The channel axis is
@@ -101,12 +104,13 @@ def replace_activations(
             f"fn has no replaceable activation for where={where!r}. Its sites are: {names}. To "
             "replace a sigmoid, tanh or softplus, select it, as in where='*tanh*'."
         )
-    texts = _choose_activations(activation, [located.site for located in sites])
+    choices = choose_activations(activation, [located.site for located in sites])
     rows = [
-        (s, *create_replacement(s, text, per_channel)) for s, text in zip(sites, texts, strict=True)
+        (located, *create_replacement(located, choice, per_channel))
+        for located, choice in zip(sites, choices, strict=True)
     ]
     activations = {located.site.name: replacement for located, replacement, _ in rows}
-    keeps_outputs = not any(texts)
+    keeps_outputs = all(choice is None for choice in choices)
     report = format_table(rows)
     if (
         (keeps_outputs or not quiet)
@@ -156,21 +160,7 @@ class _RewrittenFunction(RewrittenFunction):
                 f"and has the unknown sites {sorted(activations.keys() - self.sites.keys())}."
             )
         for name, initial in self.initial_activations.items():
-            actual, expected = (
-                {
-                    jax.tree_util.keystr(path[-1:], simple=True): np.shape(leaf)
-                    for path, leaf in jax.tree.leaves_with_path(tree)
-                }
-                for tree in (activations[name], initial)
-            )
-            if not callable(activations[name]):
-                raise TypeError(
-                    f"activations[{name!r}] must be an activation, got "
-                    f"{type(activations[name]).__name__}. Restore a checkpoint with a target."
-                )
-            # Any other callable pytree can take an activation's position.
-            if isinstance(activations[name], ActivationPytree) and actual != expected:
-                raise ValueError(f"activations[{name!r}] has shapes {actual}, expected {expected}.")
+            check_replacement(name, activations[name], initial)
 
     def _check_sites(self, all_sites: list[LocatedSite], sites: list[LocatedSite]) -> None:
         """A whole group may be absent, as an auxiliary head is in evaluation."""
@@ -234,21 +224,6 @@ def _find_surrogate_derivative(located: LocatedSite) -> str | None:
         if not file.startswith(_JAX_DIRECTORY) and has_surrogate_derivative(node):
             return "its custom_jvp rule may differ from the function's derivative"
     return None
-
-
-def _choose_activations(
-    choice: ActivationChoice, sites: Sequence[ActivationSite]
-) -> list[str | None]:
-    if isinstance(choice, Mapping):
-        matches = [[p for p in choice if fnmatch.fnmatchcase(site.name, p)] for site in sites]
-        if unused := choice.keys() - {pattern for patterns in matches for pattern in patterns}:
-            names = ", ".join(site.name for site in sites[:20])
-            raise ValueError(
-                f"activation has patterns {sorted(unused)} that match none of {names}."
-            )
-        return [choice[patterns[0]] if patterns else None for patterns in matches]
-    is_chooser = callable(choice) and not isinstance(choice, ActivationPytree)
-    return [choice(site) if is_chooser else choice for site in sites]  # type: ignore[misc,operator]
 
 
 def _is_concrete(array: Any) -> bool:

@@ -1,6 +1,7 @@
 """Creates the activation for each site, and describes it."""
 
-from collections.abc import Sequence
+import fnmatch
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,11 +13,48 @@ from jaxacts import _registry
 from jaxacts._activations.base import Function
 from jaxacts._pytree import ActivationPytree, build_activation
 from jaxacts.rewrite.channels import find_channel_axis
-from jaxacts.rewrite.sites import LocatedSite
+from jaxacts.rewrite.sites import ActivationSite, LocatedSite
+
+type ActivationChoice = (
+    str | Mapping[str, str | None] | Callable[[ActivationSite], str | None] | None
+)
 
 _ORIGINAL = "original"
 _EXACT_IN_MRELU = ("relu", "leaky_relu")
 _ERROR_POINTS = np.linspace(-8, 8, 1600, dtype=np.float32)
+
+
+def choose_activations(
+    choice: ActivationChoice, sites: Sequence[ActivationSite]
+) -> list[str | None]:
+    if isinstance(choice, Mapping):
+        matches = [[p for p in choice if fnmatch.fnmatchcase(site.name, p)] for site in sites]
+        if unused := choice.keys() - {pattern for patterns in matches for pattern in patterns}:
+            names = ", ".join(site.name for site in sites[:20])
+            raise ValueError(
+                f"activation has patterns {sorted(unused)} that match none of {names}."
+            )
+        return [choice[patterns[0]] if patterns else None for patterns in matches]
+    is_chooser = callable(choice) and not isinstance(choice, ActivationPytree)
+    return [choice(site) if is_chooser else choice for site in sites]  # type: ignore[misc,operator]
+
+
+def check_replacement(name: str, activation: Any, initial: ActivationPytree) -> None:
+    actual, expected = (
+        {
+            jax.tree_util.keystr(path[-1:], simple=True): np.shape(leaf)
+            for path, leaf in jax.tree.leaves_with_path(tree)
+        }
+        for tree in (activation, initial)
+    )
+    if not callable(activation):
+        raise TypeError(
+            f"activations[{name!r}] must be an activation, got "
+            f"{type(activation).__name__}. Restore a checkpoint with a target."
+        )
+    # Any other callable pytree can take an activation's position.
+    if isinstance(activation, ActivationPytree) and actual != expected:
+        raise ValueError(f"activations[{name!r}] has shapes {actual}, expected {expected}.")
 
 
 def create_replacement(
