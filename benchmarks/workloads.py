@@ -192,7 +192,8 @@ def _create_factory(workload: Workload, implementation: str) -> Factory:
         return partial(linen.Corrected, jax.nn.gelu, **options)
     if workload.activation == "mrelu":
         options["breakpoints"] = breakpoints
-    return catalog.linen_factory(workload.activation, **options)
+    name, given = catalog.parse(workload.activation)
+    return catalog.linen_factory(name, **given, **options)
 
 
 def _build_train_step(
@@ -246,6 +247,10 @@ def _list_workloads() -> list[Workload]:
         *(Workload("norm", name, activation=name) for name in ("grelu", "apl", "pwlu")),
         Workload("norm", "grelu", activation="grelu", per_channel=True),
         token_workload("transformer", "corrected", activation="corrected"),
+        token_workload("transformer", "spline", activation="spline"),
+        token_workload("transformer", "spline", activation="spline", per_channel=True),
+        token_workload("transformer", "spline of 17 knots", activation="spline:knots=17"),
+        token_workload("transformer", "spline of 257 knots", activation="spline:knots=257"),
     ]
 
 

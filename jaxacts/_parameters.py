@@ -10,10 +10,15 @@ import numpy as np
 from jax import Array
 from jax.nn.initializers import Initializer
 
-from jaxacts._activations.base import Function, Parameterization, Params
-from jaxacts._activations.mrelu import DEFAULT_BREAKPOINTS, SLOPES, MReLUParameterization
+from jaxacts._activations.base import Function, Parameterization, Params, get_calibrated_name
+from jaxacts._activations.mrelu import (
+    BREAKPOINTS,
+    DEFAULT_BREAKPOINTS,
+    SLOPES,
+    MReLUParameterization,
+)
 from jaxacts._pickling import PicklablePartial
-from jaxacts._validation import is_layer
+from jaxacts._validation import check_plain_function
 
 
 class Declaration(NamedTuple):
@@ -31,14 +36,13 @@ def declare_params(
     """Validates the options, and declares each parameter. `like` is fitted on initialization."""
     if like is not None and slope_init is not None:
         raise ValueError("Pass like= or slope_init=, not both: each sets the initial slopes.")
-    if is_layer(like):
-        raise TypeError(f"like must be a plain function, got the layer {type(like).__name__}.")
+    check_plain_function(like, "like")
+    check_plain_function(slope_init, "slope_init")
     if slope_init is not None and not parameterization.supports_slope_init:
-        name = type(parameterization).__name__.removesuffix("Parameterization")
-        raise ValueError(f"{name} has no slopes for slope_init= or start= to set. Use like=.")
-    for name, function in {"like": like, "slope_init": slope_init}.items():
-        if not (function is None or callable(function)):
-            raise TypeError(f"{name} must be a function, got {function!r}.")
+        raise ValueError(
+            f"{parameterization.layer_name} has no slopes for slope_init= or start= to set. "
+            "Use like=."
+        )
     if not jnp.issubdtype(param_dtype, jnp.floating):
         raise ValueError(f"param_dtype must be a floating dtype, got {np.dtype(param_dtype)}.")
     if num_channels is not None and (isinstance(num_channels, float) or num_channels < 0):
@@ -49,7 +53,9 @@ def declare_params(
     def declare_trainable(name: str, length: int) -> Declaration:
         shape = (length,) if row_count is None else (row_count, length)
         if name == parameterization.trainable_names[0] and slope_init is not None:
-            return Declaration(shape, lambda key: slope_init(key, shape, param_dtype))  # type: ignore[arg-type]
+            # The tree map preserves partitioning metadata.
+            clip = partial(jax.tree.map, parameterization.clip_slopes)
+            return Declaration(shape, lambda key: clip(slope_init(key, shape, param_dtype)))  # type: ignore[arg-type]
         return Declaration(
             shape, lambda _: _broadcast_value(get_initial_params()[name], shape, param_dtype)
         )
@@ -63,13 +69,20 @@ def declare_params(
     }
 
 
+def create_state(parameterization: Parameterization) -> dict[str, Array]:
+    """Returns the initial values that a layer stores outside its parameters."""
+    return {name: jnp.float32(value) for name, value in parameterization.get_state().items()}
+
+
 def check_calibrated_flag(
-    parameterization: Parameterization, has_stored_breakpoints: bool, layer_name: str
+    parameterization: Parameterization, is_stored: Callable[[str], bool], layer_name: str
 ) -> None:
-    if has_stored_breakpoints and not parameterization.get_constants():
+    """`is_stored` returns whether the layer's parameters include a name."""
+    names = {BREAKPOINTS, *map(get_calibrated_name, parameterization.names)}
+    if not getattr(parameterization, "calibrated", False) and any(map(is_stored, names)):
         raise ValueError(
-            f"The parameters of {layer_name} include calibrated breakpoints, but it has "
-            "calibrated=False. Construct it with calibrated=True."
+            f"The parameters of {layer_name} are calibrated, but it has calibrated=False. "
+            "Construct it with calibrated=True."
         )
 
 

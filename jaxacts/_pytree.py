@@ -1,15 +1,17 @@
 """Activations as callable pytrees, which need no neural network library."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxacts import _parameters, _registry
 from jaxacts._activations.base import FixedDefinition, Parameterization
 from jaxacts._activations.bipolar import BReLUDefinition
+from jaxacts._activations.input_scale import INPUT_SCALE, InputScale
 from jaxacts._profiling import enter_named_scope
 
 _STATIC = {"static": True}
@@ -37,6 +39,34 @@ class ActivationPytree:
     _hook: Callable[[Array, Array], Array] | None = field(
         default=None, repr=False, metadata=_STATIC
     )
+    scale: InputScale | None = field(default=None, metadata=_STATIC)
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        """The leading axes that `vmap` or `scan` over layers has added to the parameters."""
+        # A learnable scale is shared if the other parameters are per group.
+        arrays = list((self.get_arrays() or self.parameters).values())
+        return np.shape(arrays[0])[: -1 if self.num_channels is None else -2] if arrays else ()
+
+    @property
+    def is_bipolar(self) -> bool:
+        return self.bipolar is not None or isinstance(self.definition, BReLUDefinition)
+
+    def with_axis(self, axis: int) -> Self:
+        """Returns this activation for an input whose channels are along `axis`, on one device."""
+        definitions = {
+            name: replace(value, axis=axis, axis_name=None)
+            for name in ("bipolar", "definition")
+            if isinstance(value := getattr(self, name), BReLUDefinition)
+        }
+        return replace(self, axis=axis, **definitions)  # type: ignore[arg-type]
+
+    def get_arrays(self) -> dict[str, Any]:
+        """Returns the arrays that `definition` reads, by name."""
+        if not isinstance(self.definition, Parameterization):
+            return {}
+        parameters = {name: v for name, v in self.parameters.items() if name != INPUT_SCALE}
+        return parameters | self.definition.get_constants()
 
     def __call__(
         self, x: Array, *, key: Array | None = None, deterministic: bool | None = None
@@ -48,17 +78,31 @@ class ActivationPytree:
             key: The random key of `rrelu`, which uses its mean slope without one.
             deterministic: If True, `rrelu` ignores `key`. If False, it requires `key`.
         """
+        if self.parameters:
+            hint = "Call stacked activations under jax.vmap or jax.lax.scan."
+            params = self.get_arrays() or self.parameters
+            _parameters.check_unstacked(params, self.num_channels, self.kind, hint)
         with enter_named_scope(self.kind):
             x = self.bipolar.flip_signs(x) if self.bipolar else x
+            if self.scale:
+                x = self.scale.apply(x, self.parameters, self.axis, self.forward_mode)
             if isinstance(self.definition, Parameterization):
-                hint = "Call stacked activations under jax.vmap or jax.lax.scan."
-                _parameters.check_unstacked(self.parameters, self.num_channels, self.kind, hint)
-                params = self.parameters | self.definition.get_constants()
-                y = self.definition.apply(x, params, self.axis, self.forward_mode)
+                y = self.definition.apply(x, self.get_arrays(), self.axis, self.forward_mode)
             else:
                 y = self.definition.evaluate(x, key, deterministic)
             y = self.bipolar.flip_signs(y) if self.bipolar else y
         return y if self._hook is None else self._hook(x, y)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class StatefulActivationPytree(ActivationPytree):
+    """An activation with further leaves, which `calibrate` sets and which have no gradient."""
+
+    state: dict[str, Array] = field(default_factory=dict)
+
+    def get_arrays(self) -> dict[str, Any]:
+        return super().get_arrays() | self.state
 
 
 def create_activation(text: str, *, num_channels: int | None = None) -> ActivationPytree:
@@ -92,28 +136,37 @@ def build_activation(
     name: str, options: Mapping[str, Any], num_channels: int | None
 ) -> ActivationPytree:
     """`create_activation` for parsed options, which may include functions."""
-    entry, kwargs, bipolar_kwargs = _registry.resolve_activation(name, options, create_activation)
+    entry, kwargs, bipolar_kwargs, scale_kwargs = _registry.resolve_activation(
+        name, options, create_activation
+    )
     bipolar = None if bipolar_kwargs is None else BReLUDefinition(**bipolar_kwargs)
+    given = {**(scale_kwargs or {}), **kwargs}
+    common = {key: given.get(key, value) for key, value in _registry.LEARNABLE_DEFAULTS.items()}
+    num_channels = _registry.resolve_num_channels(given, num_channels)
+
+    def initialize_params(parameterization: Parameterization, *args: Any) -> dict[str, Array]:
+        declarations = _parameters.declare_params(
+            parameterization, num_channels, *args, param_dtype=common["param_dtype"]
+        )
+        return {key: declarations[key].initialize(None) for key in parameterization.trainable_names}
+
+    scale, params = None, {}
+    if scale_kwargs is not None:
+        scale = InputScale(given.get("input_scale", 1.0), given.get("learn_scale", False))
+        params = initialize_params(scale)
+    fields: dict[str, Any] = {"kind": entry.layer_name, "bipolar": bipolar, "scale": scale}
     if issubclass(entry.definition_class, FixedDefinition):
         definition = entry.definition_class(*entry.args, **kwargs)
-        return ActivationPytree({}, entry.layer_name, definition, bipolar)
+        fields |= {"num_channels": num_channels, "axis": common["axis"]} if params else {}
+        return ActivationPytree(params, definition=definition, **fields)
 
-    num_channels = _registry.resolve_num_channels(kwargs, num_channels)
-    options = {key: kwargs.pop(key, value) for key, value in _registry.LEARNABLE_DEFAULTS.items()}
-    parameterization = entry.definition_class(*entry.args, **kwargs)
-    declarations = _parameters.declare_params(
-        parameterization,
-        num_channels,
-        options["like"],
-        options["slope_init"],
-        options["param_dtype"],
+    parameterization = entry.definition_class(
+        *entry.args, **{key: value for key, value in kwargs.items() if key not in common}
     )
-    return ActivationPytree(
-        {name: declarations[name].initialize(None) for name in parameterization.trainable_names},
-        entry.layer_name,
-        parameterization,
-        bipolar,
-        parameterization.get_row_count(num_channels),
-        options["axis"],
-        options["forward_mode"],
-    )
+    params |= initialize_params(parameterization, common["like"], common["slope_init"])
+    fields |= {key: common[key] for key in ("axis", "forward_mode")}
+    fields |= {"definition": parameterization}
+    fields |= {"num_channels": parameterization.get_row_count(num_channels)}
+    if state := _parameters.create_state(parameterization):
+        return StatefulActivationPytree(params, state=state, **fields)
+    return ActivationPytree(params, **fields)

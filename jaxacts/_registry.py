@@ -16,12 +16,14 @@ from jaxacts._activations import (
     bipolar,
     bounded_relu,
     continuous_mrelu,
+    elementary,
     grelu,
     mrelu,
     prelu,
     pwlu,
     rational,
     rrelu,
+    spline,
     star_relu,
     xielu,
 )
@@ -31,6 +33,7 @@ from jaxacts._activations.base import (
     Function,
     Parameterization,
 )
+from jaxacts._activations.input_scale import InputScale
 from jaxacts._activations.mrelu import PARTITIONS
 from jaxacts._pickling import PicklablePartial
 from jaxacts._suggestions import format_suggestion
@@ -76,6 +79,12 @@ ENTRIES: Mapping[str, Entry] = {
     "star_relu": Entry("StarReLU", star_relu.StarReLUParameterization),
     "xielu": Entry("XIELU", xielu.XIELUParameterization),
     "acon": Entry("ACON", acon.ACONParameterization),
+    "spline": Entry("Spline", spline.SplineParameterization),
+    "sin": _create_elementwise_entry(jnp.sin),
+    "gaussian": _create_elementwise_entry(elementary.gaussian),
+    "abs": _create_elementwise_entry(jnp.abs),
+    "identity": _create_elementwise_entry(jax.nn.identity),
+    "snake": _create_elementwise_entry(elementary.snake),
 }
 
 # The options of every learnable activation, in addition to its parameterization's fields.
@@ -87,7 +96,10 @@ LEARNABLE_DEFAULTS: Mapping[str, Any] = {
     "param_dtype": jnp.float32,
     "forward_mode": False,
 }
-_BIPOLAR_PREFIX = "bipolar_"
+# The options of every activation, and those that a learnable scale adds. `Scaled` takes them.
+_SCALE_DEFAULTS: Mapping[str, Any] = vars(InputScale())
+_LEARNABLE_SCALE_KEYS = ("per_channel", "axis", "param_dtype")
+BIPOLAR_PREFIX = "bipolar_"
 _SHORTHANDS = {"partition": "breakpoints", "start": "slope_init"}
 
 
@@ -95,6 +107,7 @@ class ResolvedActivation(NamedTuple):
     entry: Entry
     kwargs: dict[str, Any]  # The keywords of the Linen layer, with shorthands expanded.
     bipolar_kwargs: dict[str, Any] | None  # None unless the name has the prefix "bipolar_".
+    scale_kwargs: dict[str, Any] | None  # None unless the input is scaled.
 
 
 def parse(text: str) -> tuple[str, dict[str, Any]]:
@@ -125,15 +138,19 @@ def get_option_defaults(entry: Entry) -> dict[str, Any]:
 
 
 def is_bipolar(name: str) -> bool:
-    return name == "brelu" or name.startswith(_BIPOLAR_PREFIX)
+    return name == "brelu" or name.startswith(BIPOLAR_PREFIX)
 
 
-def list_options(name: str) -> list[str]:
-    """Returns the keywords that `name` accepts; none if it is unknown."""
-    base_names = [name.removeprefix(_BIPOLAR_PREFIX), *["brelu"] * is_bipolar(name)]
-    return [
-        key for base in base_names if base in ENTRIES for key in get_option_defaults(ENTRIES[base])
-    ]
+def list_options(name: str, options: Mapping[str, Any]) -> list[str]:
+    """Returns the keywords that `name` accepts together with `options`."""
+    base_names = [name.removeprefix(BIPOLAR_PREFIX), *["brelu"] * is_bipolar(name)]
+    keys = [k for base in base_names if base in ENTRIES for k in get_option_defaults(ENTRIES[base])]
+    return [*keys, *_get_scale_defaults(options)]
+
+
+def _get_scale_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    keys = _LEARNABLE_SCALE_KEYS if options.get("learn_scale") else ()
+    return {**_SCALE_DEFAULTS, **{key: LEARNABLE_DEFAULTS[key] for key in keys}}
 
 
 def resolve_activation(
@@ -141,7 +158,7 @@ def resolve_activation(
 ) -> ResolvedActivation:
     """Validates a name and its options. `create_function` converts the name in `like=NAME`."""
     options = {key: make_hashable(value) for key, value in options.items()}
-    base_name = name.removeprefix(_BIPOLAR_PREFIX)
+    base_name = name.removeprefix(BIPOLAR_PREFIX)
     if base_name not in ENTRIES:
         raise ValueError(f"Unknown activation {name!r}. {format_suggestion(base_name, ENTRIES)}")
     entry, bipolar_kwargs = ENTRIES[base_name], None
@@ -152,18 +169,35 @@ def resolve_activation(
         bipolar_kwargs = {key: options[key] for key in keys if key in options}
     defaults = get_option_defaults(entry)
     valid_keys = [*defaults, *(short for short, long in _SHORTHANDS.items() if long in defaults)]
+    scale_kwargs = {
+        key: _validate_option(key, options[key], default, create_function)
+        for key, default in _get_scale_defaults(options).items()
+        if key in options
+    }
 
     kwargs: dict[str, Any] = {}
     for key, value in options.items():
         if key not in valid_keys:
-            if key in (bipolar_kwargs or ()):
+            if key in scale_kwargs or key in (bipolar_kwargs or ()):
                 continue
-            raise ValueError(f"{name} has no option {key!r}. {format_suggestion(key, valid_keys)}")
+            suggestion = format_suggestion(key, [*valid_keys, *_SCALE_DEFAULTS])
+            raise ValueError(f"{name} has no option {key!r}. {suggestion}")
         keyword = _SHORTHANDS.get(key, key)
         if keyword in kwargs:
             raise ValueError(f"Two options of {name} both set {keyword}. Pass only one.")
         kwargs[keyword] = _validate_option(key, value, defaults[keyword], create_function)
-    return ResolvedActivation(entry, {**entry.kwargs, **kwargs}, bipolar_kwargs)
+    scale = InputScale(**{key: scale_kwargs.get(key, v) for key, v in _SCALE_DEFAULTS.items()})
+    if scale == InputScale():
+        return ResolvedActivation(entry, {**entry.kwargs, **kwargs}, bipolar_kwargs, None)
+    # Slope limits apply to the whole function. Only a limit of 0 survives a fixed positive scale.
+    for key in ("min_slope", "max_slope"):
+        if kwargs.get(key) is not None and (kwargs[key] or scale.learn_scale):
+            option = "learn_scale=true" if scale.learn_scale else f"input_scale={scale.input_scale}"
+            raise ValueError(
+                f"{key}={kwargs[key]} applies to the whole function, whose slope {option} would "
+                "multiply. Pass only one."
+            )
+    return ResolvedActivation(entry, {**entry.kwargs, **kwargs}, bipolar_kwargs, scale_kwargs)
 
 
 def resolve_num_channels(options: Mapping[str, Any], num_channels: int | None) -> int | None:
@@ -214,7 +248,7 @@ def _validate_option(
     elif isinstance(default, float):
         require(is_number(value), "a number")
     elif isinstance(default, tuple):
-        require(np.asarray(value).dtype.kind in "if", "a list of numbers, such as -1/0/1")
+        require(np.asarray(value).dtype.kind in "if", "a list of numbers, such as -1/1")
     return value
 
 

@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import jax
@@ -144,3 +145,30 @@ def is_layer(value: object) -> bool:
     """Whether `value` is a Flax module. A framework that is not loaded has no instances."""
     loaded = filter(None, map(sys.modules.get, ("flax.linen", "flax.nnx")))
     return any(isinstance(value, framework.Module) for framework in loaded)
+
+
+def check_plain_function(value: object, name: str) -> None:
+    """Accepts None, and a function that is not a layer."""
+    if is_layer(value):
+        raise TypeError(f"{name} must be a plain function, got the layer {type(value).__name__}.")
+    if not (value is None or callable(value)):
+        raise TypeError(f"{name} must be a function, got {value!r}.")
+
+
+def validate_integer(value: Any, name: str, minimum: int, maximum: int) -> int:
+    value = make_hashable(value)
+    if isinstance(value, bool) or not (isinstance(value, Integral) and minimum <= value <= maximum):
+        raise ValueError(f"{name} must be an integer from {minimum} to {maximum:,}, got {value!r}.")
+    return int(value)
+
+
+def validate_positive(value: Any, name: str) -> float:
+    value = make_hashable(value)
+    if isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) < np.inf):
+        raise ValueError(f"{name} must be a positive number, got {value!r}.")
+    return float(value)
+
+
+def list_wrapped_layers(layer: Any) -> list[Any]:
+    """Returns `layer` and the layers inside it, for wrappers such as `Bipolar` and `Scaled`."""
+    return [layer, *list_wrapped_layers(layer.layer)] if hasattr(layer, "layer") else [layer]

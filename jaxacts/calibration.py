@@ -15,6 +15,7 @@ from jaxacts import _introspection
 from jaxacts._activations.base import InitialParams, Parameterization
 from jaxacts._activations.mrelu import MReLUParameterization
 from jaxacts._activations.pwlu import PWLUParameterization
+from jaxacts._activations.spline import SplineParameterization
 from jaxacts._histogram import Histogram
 from jaxacts._introspection.base import Adapter, Path, as_args, format_path, iterate_batches
 
@@ -30,7 +31,8 @@ class Observation:
     Attributes:
         path: The layer's path in the model.
         kind: The name of its class.
-        inputs: The distribution of its inputs; inside `Bipolar`, after the sign flip.
+        inputs: The distribution of its inputs; inside `Bipolar` or `Scaled`, after the sign flip
+            or the scale.
         output_mean: The mean of its outputs; inside `Bipolar`, of the outputs of `Bipolar`.
         parameterization: Its framework-independent definition, or None if it has no parameters.
         parameters: Its parameters by name.
@@ -110,9 +112,9 @@ def describe(observations: Mapping[str, Observation]) -> str:
 def calibrate(model: Any, batches: Iterable[Any], *, variables: Any = None, **kwargs: Any) -> Any:
     """Sets each layer's breakpoints from its inputs, and refits it to its previous function.
 
-    A layer with `calibrated=True` gets the quantiles of its inputs, and PWLU gets bounds at their
-    mean ± 3 standard deviations. In both cases one breakpoint is at 0. The arguments are those of
-    `observe`.
+    With `calibrated=True`, an MReLU layer gets the quantiles of its inputs, and a spline gets
+    bounds at their mean ± 5 standard deviations. PWLU gets them at ± 3. In each case one breakpoint
+    is at 0. The arguments are those of `observe`.
 
     Returns:
         New variables for a Linen model, or a calibrated copy of any other model.
@@ -122,8 +124,8 @@ def calibrate(model: Any, batches: Iterable[Any], *, variables: Any = None, **kw
     if not updates:
         raise ValueError(
             f"None of {[name or o.kind for name, o in observations.items()]} can be calibrated. "
-            "Use PWLU or, in Flax, construct MReLU, ContinuousMReLU or Corrected with "
-            "calibrated=True, which stores the breakpoints with the parameters."
+            "Use PWLU, or pass calibrated=True to a spline or, in Flax, to MReLU, ContinuousMReLU "
+            "or Corrected. The layer then stores its bounds or breakpoints."
         )
     return _introspection.select_adapter(model, variables).update_params(model, variables, updates)
 
@@ -154,10 +156,7 @@ def compute_profile(
 def _refit_layer(observation: Observation) -> InitialParams:
     """Returns a layer's parameters after calibration; empty if it cannot be calibrated."""
     old, inputs = observation.parameterization, observation.inputs
-    if not (
-        isinstance(old, PWLUParameterization)
-        or (isinstance(old, MReLUParameterization) and old.calibrated)
-    ):
+    if not (isinstance(old, PWLUParameterization) or getattr(old, "calibrated", False)):
         return {}
     if inputs.nonfinite or inputs.std == 0:
         reason = f"{inputs.nonfinite} are not finite" if inputs.nonfinite else "they are all equal"
@@ -166,13 +165,17 @@ def _refit_layer(observation: Observation) -> InitialParams:
         )
     new: Parameterization
     if isinstance(old, PWLUParameterization):
-        new = dataclasses.replace(old, bounds=_compute_bounds(inputs, old.intervals))
+        new = dataclasses.replace(old, bounds=_compute_bounds(inputs, old.intervals, 3))
+    elif isinstance(old, SplineParameterization):
+        # Its bounds cannot learn, so they leave room for the inputs to grow.
+        new = dataclasses.replace(old, bounds=_compute_bounds(inputs, old.knots - 1, 5))
     else:
+        assert isinstance(old, MReLUParameterization)
         new = dataclasses.replace(
             old, breakpoints=_compute_breakpoints(inputs, len(old.breakpoints))
         )
-    values = new.fit(observation.curves)
-    return dict(zip(new.trainable_names, values, strict=True)) | new.get_constants()
+    values = dict(zip(new.trainable_names, new.fit(observation.curves), strict=True))
+    return values | new.get_constants() | new.get_state()
 
 
 def _compute_breakpoints(inputs: Histogram, count: int) -> np.ndarray:
@@ -181,8 +184,9 @@ def _compute_breakpoints(inputs: Histogram, count: int) -> np.ndarray:
     return np.sort(breakpoints)
 
 
-def _compute_bounds(inputs: Histogram, intervals: int) -> tuple[float, float]:
-    lower, upper = min(inputs.mean - 3 * inputs.std, 0), max(inputs.mean + 3 * inputs.std, 0)
+def _compute_bounds(inputs: Histogram, intervals: int, std_count: int) -> tuple[float, float]:
+    radius = std_count * inputs.std
+    lower, upper = min(inputs.mean - radius, 0), max(inputs.mean + radius, 0)
     # With a width of few significant bits, one knot is exactly 0.
     width = float(np.asarray((upper - lower) / intervals, jnp.bfloat16))
     negative_count = min(round(-lower / width), intervals)
@@ -206,14 +210,14 @@ class _Recorder:
 
     def __init__(self) -> None:
         self._records: dict[Path, _Record] = {}
-        self._bipolar_paths: dict[Path, Path] = {}
+        self._wrapper_paths: dict[Path, Path] = {}
         self._last_call: tuple[Path, Any] | None = None
         self._lock = threading.Lock()
 
     def record_call(self, path: Path, layer: Any, x: Array, output: Array) -> Array:
         record = self._records.setdefault(path, _Record(layer, jnp.ndim(x)))
         if self._last_call is not None and getattr(layer, "layer", None) is self._last_call[1]:
-            self._bipolar_paths[self._last_call[0]] = path  # `Bipolar` returns next.
+            self._wrapper_paths[self._last_call[0]] = path  # A wrapper returns next.
         self._last_call = path, layer
         # Flax's scan rejects side effects, so the callback is declared pure, and is kept alive by
         # making the output depend on it.
@@ -236,11 +240,14 @@ class _Recorder:
         return {
             format_path(path): self._create_observation(adapter, path, variables)
             for path, record in self._records.items()
-            if path not in self._bipolar_paths.values() and record.value_count
+            if path not in self._wrapper_paths.values() and record.value_count
         }
 
     def _create_observation(self, adapter: Adapter, path: Path, variables: Any) -> Observation:
-        record, outer = self._records[path], self._records[self._bipolar_paths.get(path, path)]
+        outer_path = path
+        while outer_path in self._wrapper_paths:
+            outer_path = self._wrapper_paths[outer_path]
+        record, outer = self._records[path], self._records[outer_path]
         kind, parameterization, params, function = adapter.describe_layer(
             record.layer, path, variables
         )

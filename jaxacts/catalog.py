@@ -20,6 +20,7 @@ from jaxacts import _introspection, _registry, linen
 from jaxacts._activations.base import Function, Parameterization
 from jaxacts._pickling import PicklablePartial
 from jaxacts._registry import parse
+from jaxacts._validation import list_wrapped_layers
 
 __all__ = ["NAMES", "function", "gain", "linen_factory", "nnx_layer", "parse"]
 
@@ -34,8 +35,12 @@ def linen_factory(name: str, **options: Any) -> Callable[..., nn.Module]:
         name: One of `NAMES`, optionally with the prefix `bipolar_`.
         **options: The layer's keywords, or the shorthands `partition`, `start` and `like=NAME`.
     """
-    entry, kwargs, bipolar_kwargs = _registry.resolve_activation(name, options, function)
+    entry, kwargs, bipolar_kwargs, scale_kwargs = _registry.resolve_activation(
+        name, options, function
+    )
     factory = PicklablePartial(getattr(linen, entry.layer_name), *entry.args, **kwargs)
+    if scale_kwargs is not None:
+        factory = PicklablePartial(_create_scaled_layer, factory, **scale_kwargs)
     if bipolar_kwargs is not None:
         factory = PicklablePartial(_create_bipolar_layer, factory, **bipolar_kwargs)
     # Tracing validates the options. `axis` and `axis_name` depend on the actual input.
@@ -50,11 +55,19 @@ def nnx_layer(
 ) -> Any:
     """Creates an NNX layer from `linen_factory`'s arguments. `per_channel` needs `num_channels`."""
     layers = _introspection.load_adapter("nnx").layers
-    entry, kwargs, bipolar_kwargs = _registry.resolve_activation(name, options, function)
+    entry, kwargs, bipolar_kwargs, scale_kwargs = _registry.resolve_activation(
+        name, options, function
+    )
+
+    def set_num_channels(kwargs: dict[str, Any]) -> dict[str, Any]:
+        count = _registry.resolve_num_channels(options, num_channels)
+        return {k: v for k, v in kwargs.items() if k != "per_channel"} | {"num_channels": count}
+
     if issubclass(entry.definition_class, Parameterization):
-        kwargs["num_channels"] = _registry.resolve_num_channels(kwargs, num_channels)
-        kwargs.pop("per_channel", None)
+        kwargs = set_num_channels(kwargs)
     layer = getattr(layers, entry.layer_name)(*entry.args, **kwargs, rngs=rngs)
+    if scale_kwargs is not None:
+        layer = layers.Scaled(layer, **set_num_channels(scale_kwargs))
     return layer if bipolar_kwargs is None else layers.Bipolar(layer, **bipolar_kwargs)
 
 
@@ -86,7 +99,11 @@ def _create_bipolar_layer(factory: Callable[..., nn.Module], **options: Any) -> 
     return linen.Bipolar(factory(parent=None), **options)
 
 
+def _create_scaled_layer(factory: Callable[..., nn.Module], **options: Any) -> nn.Module:
+    return linen.Scaled(factory(parent=None), **options)
+
+
 def _apply_initial_layer(layer: nn.Module, x: jax.Array) -> jax.Array:
-    has_fixed_mode = getattr(getattr(layer, "layer", layer), "deterministic", None) is not None
+    has_fixed_mode = getattr(list_wrapped_layers(layer)[-1], "deterministic", None) is not None
     mode: dict[str, Any] = {} if has_fixed_mode else {"deterministic": True}
     return layer.init_with_output(jax.random.key(0), x, **mode)[0]

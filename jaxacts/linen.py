@@ -6,9 +6,11 @@ accept it so that all layers are interchangeable.
 
 import dataclasses
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -27,11 +29,13 @@ from jaxacts._activations import (
     pwlu,
     rational,
     rrelu,
+    spline,
     star_relu,
     xielu,
 )
 from jaxacts._activations.base import Function, Parameterization
 from jaxacts._activations.bipolar import Layout
+from jaxacts._activations.input_scale import InputScale
 from jaxacts._pickling import PickleMixin
 from jaxacts._profiling import add_named_scope
 from jaxacts._validation import make_hashable, normalize_axis
@@ -55,6 +59,8 @@ __all__ = [
     "RReLU",
     "Rational",
     "SReLU",
+    "Scaled",
+    "Spline",
     "StarReLU",
 ]
 
@@ -62,7 +68,11 @@ __all__ = [
 _STATIC_OPTIONS = (
     *("axis", "axis_name", "bounds", "breakpoints", "intervals", "lower", "n", "upper"),
     *("jump_half_width", "jump_relative_half_width"),
+    *("coefficient_scale", "degree", "input_scale", "knots", "max_slope", "min_slope"),
 )
+
+STATE_COLLECTION = "calibration"
+"""The variable collection of a calibrated spline's bounds."""
 
 
 class Activation(PickleMixin, nn.Module):
@@ -78,6 +88,23 @@ class Activation(PickleMixin, nn.Module):
     @nn.nowrap
     def _validate_options(self) -> None:
         """Raises at construction if an option is invalid."""
+
+    @nn.nowrap
+    def _get_params(self, declarations: dict[str, _parameters.Declaration]) -> dict[str, Array]:
+        return {name: self._get_param(name, *rest) for name, rest in declarations.items()}
+
+    @nn.nowrap
+    def _get_param(self, name: str, shape: tuple[int, ...], initialize: Any) -> Array:
+        if not self.has_variable("params", name):
+            return self.param(name, initialize)
+        # `self.param` would trace the initializer, and so repeat the fit, on every call.
+        value = nn.meta.unbox(self.get_variable("params", name))
+        if np.shape(value) != shape:
+            raise ValueError(
+                f"{'/'.join((*self.path, name))} has shape {np.shape(value)}, but this layer and "
+                f"its input require {shape}."
+            )
+        return value
 
 
 class Elementwise(Activation):
@@ -125,10 +152,51 @@ class Bipolar(Activation):
             kwargs["deterministic"] = deterministic
         return bipolar.bipolar(
             lambda x: self.layer(x, **kwargs),
-            axis=bipolar.resolve_bipolar_axis(self.axis, self.layer),
+            axis=bipolar.resolve_wrapper_axis(self),
             layout=self.layout,
             axis_name=self.axis_name,
         )(x)
+
+
+class Scaled(Activation):
+    """`layer(input_scale * x)`, for any layer or function.
+
+    Attributes:
+        input_scale: A positive factor.
+        learn_scale: Make the factor a parameter, with `input_scale` as its initial value.
+        per_channel: Give each channel a separate learnable factor.
+        axis: The channel axis of the input; by default that of `layer`.
+        param_dtype: The dtype of a learnable factor.
+    """
+
+    layer: Any
+    input_scale: float = 1.0
+    _: dataclasses.KW_ONLY
+    learn_scale: bool = False
+    per_channel: bool = False
+    axis: int | None = None
+    param_dtype: Any = jnp.float32
+
+    @nn.nowrap
+    def _validate_options(self) -> None:
+        _parameters.declare_params(self.parameterization, None, param_dtype=self.param_dtype)
+        if not isinstance(self.layer, nn.Module):
+            object.__setattr__(self, "layer", Elementwise(self.layer, parent=None))
+
+    @property
+    def parameterization(self) -> Parameterization:
+        """The definition of the scale."""
+        return InputScale(self.input_scale, self.learn_scale)
+
+    @nn.compact
+    @add_named_scope
+    def __call__(self, x: Array, *, deterministic: bool | None = None, **kwargs: Any) -> Array:
+        scale, axis = self.parameterization, bipolar.resolve_wrapper_axis(self)
+        num_channels = _count_channels(x, axis, self.per_channel)
+        declarations = _parameters.declare_params(scale, num_channels, param_dtype=self.param_dtype)
+        if isinstance(self.layer, Activation):
+            kwargs["deterministic"] = deterministic
+        return self.layer(scale.apply(x, self._get_params(declarations), axis, False), **kwargs)
 
 
 class BoundedReLU(Activation, kw_only=True):
@@ -212,32 +280,28 @@ class Learnable(Activation, kw_only=True):
     @nn.compact
     @add_named_scope
     def __call__(self, x: Array, *, deterministic: bool | None = None) -> Array:
-        shape = np.shape(x)
-        num_channels = shape[normalize_axis(self.axis, shape)] if self.per_channel else None
-        declarations = self._declare_params(num_channels)
-        has_breakpoints = self.has_variable("params", mrelu.BREAKPOINTS)
+        declarations = self._declare_params(_count_channels(x, self.axis, self.per_channel))
+        has_param = partial(self.has_variable, "params")
         layer_name = "/".join(self.path) or "this layer"
-        _parameters.check_calibrated_flag(self.parameterization, has_breakpoints, layer_name)
-        if has_breakpoints and not self.has_variable("params", mrelu.BREAKPOINTS_DIVISOR):
+        _parameters.check_calibrated_flag(self.parameterization, has_param, layer_name)
+        if has_param(mrelu.BREAKPOINTS) and not has_param(mrelu.BREAKPOINTS_DIVISOR):
             raise ValueError(
                 f"params has no {'/'.join((*self.path, mrelu.BREAKPOINTS_DIVISOR))}. Variables "
                 "from jaxacts 0.1.0 need jaxacts.convert.migrate_variables(variables)."
             )
-        params = {name: self._get_param(name, *rest) for name, rest in declarations.items()}
+        params = self._get_params(declarations)
+        for name, value in _parameters.create_state(self.parameterization).items():
+            if not (self.is_initializing() or self.has_variable(STATE_COLLECTION, name)):
+                raise ValueError(
+                    f"{layer_name} has calibrated=True, but the variables have no {name} in the "
+                    f"collection {STATE_COLLECTION!r}. Pass it together with params."
+                )
+            params[name] = self.variable(STATE_COLLECTION, name, jnp.asarray, value).value
         return self.parameterization.apply(x, params, self.axis, self.forward_mode)
 
-    @nn.nowrap
-    def _get_param(self, name: str, shape: tuple[int, ...], initialize: Any) -> Array:
-        if not self.has_variable("params", name):
-            return self.param(name, initialize)
-        # `self.param` would trace the initializer, and so repeat the fit, on every call.
-        value = nn.meta.unbox(self.get_variable("params", name))
-        if np.shape(value) != shape:
-            raise ValueError(
-                f"{'/'.join((*self.path, name))} has shape {np.shape(value)}, but this layer and "
-                f"its input require {shape}."
-            )
-        return value
+
+def _count_channels(x: Array, axis: int, per_channel: bool) -> int | None:
+    return np.shape(x)[normalize_axis(axis, np.shape(x))] if per_channel else None
 
 
 class MReLU(Learnable, kw_only=True):
@@ -250,7 +314,6 @@ class MReLU(Learnable, kw_only=True):
         jump_relative_half_width: Selects it with half-widths relative to the adjacent intervals.
 
     Examples:
-        >>> import jax
         >>> layer = MReLU(like=jax.nn.relu)
         >>> layer.init(jax.random.key(0), jnp.ones(3))["params"]["activation_slopes"].tolist()
         [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0, 1.0]
@@ -269,21 +332,33 @@ class MReLU(Learnable, kw_only=True):
 
 
 class ContinuousMReLU(MReLU, kw_only=True):
-    """MReLU without discontinuities; see `jaxacts.continuous_mrelu`, and `MReLU` for options."""
+    """MReLU without discontinuities; see `jaxacts.continuous_mrelu`, and `MReLU` for options.
 
+    Attributes:
+        min_slope: A lower limit on the slope, which holds for any parameter values.
+        max_slope: An upper limit.
+    """
+
+    min_slope: float | None = None
+    max_slope: float | None = None
     # It has no jumps. A `ClassVar` removes an inherited field from the constructor.
     jump_half_width: ClassVar[None] = None  # type: ignore[misc]
     jump_relative_half_width: ClassVar[None] = None  # type: ignore[misc]
 
     @property
     def parameterization(self) -> Parameterization:
-        return continuous_mrelu.ContinuousMReLUParameterization(self.breakpoints, self.calibrated)
+        return continuous_mrelu.ContinuousMReLUParameterization(
+            self.breakpoints, self.calibrated, min_slope=self.min_slope, max_slope=self.max_slope
+        )
 
 
 class Corrected(MReLU):
-    """`base(x)` plus a continuous MReLU that is initialized to zero; see `MReLU` for options."""
+    """`base(x)` plus a zero-initialized continuous MReLU; see `ContinuousMReLU` for options."""
 
     base: Function
+    _: dataclasses.KW_ONLY
+    min_slope: float | None = None
+    max_slope: float | None = None
     # It has no jumps. See `ContinuousMReLU`.
     jump_half_width: ClassVar[None] = None  # type: ignore[misc]
     jump_relative_half_width: ClassVar[None] = None  # type: ignore[misc]
@@ -291,7 +366,42 @@ class Corrected(MReLU):
     @property
     def parameterization(self) -> Parameterization:
         return continuous_mrelu.CorrectedParameterization(
-            self.breakpoints, self.calibrated, base=self.base
+            *(self.breakpoints, self.calibrated, self.base),
+            min_slope=self.min_slope,
+            max_slope=self.max_slope,
+        )
+
+
+class Spline(Learnable):
+    """`base(x)` plus a B-spline that is initialized to zero; see `jaxacts.spline` and `Learnable`.
+
+    Attributes:
+        base: An elementwise function, or None for the B-spline alone.
+        knots: The number of uniform knots, the bounds included.
+        bounds: The first and last knot.
+        degree: From 1 to 5.
+        calibrated: Store the bounds in the collection "calibration", for `calibrate` to set.
+        min_slope: A lower limit on the whole function's slope, for any parameter values.
+        max_slope: An upper limit.
+        coefficient_scale: Multiplies the stored coefficients. Under Adam, it scales their learning
+            rate.
+    """
+
+    base: Function | None = jax.nn.gelu
+    _: dataclasses.KW_ONLY
+    knots: int = spline.DEFAULT_KNOT_COUNT
+    bounds: Sequence[float] = spline.DEFAULT_BOUNDS
+    degree: int = spline.DEFAULT_DEGREE
+    calibrated: bool = False
+    min_slope: float | None = None
+    max_slope: float | None = None
+    coefficient_scale: float = 1.0
+
+    @property
+    def parameterization(self) -> Parameterization:
+        return spline.SplineParameterization(
+            *(self.base, self.knots, self.bounds, self.degree, self.calibrated),
+            *(self.min_slope, self.max_slope, self.coefficient_scale),
         )
 
 

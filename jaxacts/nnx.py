@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypedDict, Unpack
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -27,11 +28,13 @@ from jaxacts._activations import (
     pwlu,
     rational,
     rrelu,
+    spline,
     star_relu,
     xielu,
 )
 from jaxacts._activations.base import Function, Parameterization
 from jaxacts._activations.bipolar import Layout
+from jaxacts._activations.input_scale import InputScale
 from jaxacts._pickling import PickleMixin
 from jaxacts._profiling import add_named_scope
 from jaxacts._validation import make_hashable
@@ -45,6 +48,7 @@ __all__ = [
     "BReLU",
     "Bipolar",
     "BoundedReLU",
+    "Calibration",
     "ContinuousMReLU",
     "Corrected",
     "Elementwise",
@@ -56,8 +60,16 @@ __all__ = [
     "RReLU",
     "Rational",
     "SReLU",
+    "Scaled",
+    "Spline",
     "StarReLU",
 ]
+
+_STACK_HINT = "A layer that is called under nnx.scan or nnx.vmap must be created under one too."
+
+
+class Calibration(nnx.Variable[Array]):
+    """The variable type of a calibrated spline's bounds, which are not parameters."""
 
 
 class Activation(PickleMixin, nnx.Module):
@@ -136,10 +148,56 @@ class Bipolar(Activation):
             kwargs["deterministic"] = deterministic
         return bipolar.bipolar(
             lambda x: self.layer(x, **kwargs),
-            axis=bipolar.resolve_bipolar_axis(self.axis, self.layer),
+            axis=bipolar.resolve_wrapper_axis(self),
             layout=self.layout,
             axis_name=self.axis_name,
         )(x)
+
+
+class Scaled(Activation):
+    """`layer(input_scale * x)`, for any layer or function.
+
+    Args:
+        layer: The activation.
+        input_scale: A positive factor.
+        learn_scale: Make the factor a parameter, with `input_scale` as its initial value.
+        num_channels: Give each of this many channels a separate learnable factor.
+        axis: The channel axis of the input; by default that of `layer`.
+        param_dtype: The dtype of a learnable factor.
+    """
+
+    def __init__(
+        self,
+        layer: Callable[..., Array],
+        input_scale: float = 1.0,
+        *,
+        learn_scale: bool = False,
+        num_channels: int | None = None,
+        axis: int | None = None,
+        param_dtype: Any = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        self.layer = layer if isinstance(layer, nnx.Module) else Elementwise(layer)
+        self.parameterization = InputScale(input_scale, learn_scale)
+        self.num_channels, self.axis = make_hashable((num_channels, axis))
+        declarations = _parameters.declare_params(
+            self.parameterization, self.num_channels, param_dtype=param_dtype
+        )
+        for name, declaration in declarations.items():
+            setattr(self, name, nnx.Param(declaration.initialize(None)))
+
+    def parameters(self) -> dict[str, Array]:
+        """Returns the learnable factor by name, if there is one."""
+        return {name: getattr(self, name)[...] for name in self.parameterization.trainable_names}
+
+    @add_named_scope
+    def __call__(self, x: Array, *, deterministic: bool | None = None, **kwargs: Any) -> Array:
+        if params := self.parameters():
+            _parameters.check_unstacked(params, self.num_channels, "Scaled", _STACK_HINT)
+        if isinstance(self.layer, Activation):
+            kwargs["deterministic"] = deterministic
+        x = self.parameterization.apply(x, params, bipolar.resolve_wrapper_axis(self), False)
+        return self.layer(x, **kwargs)
 
 
 class BoundedReLU(Activation):
@@ -254,19 +312,20 @@ class Learnable(Activation):
                     raise
                 raise ValueError("slope_init failed without a random key: pass rngs=.") from error
             setattr(self, name, nnx.Param(value))
+        for name, value in _parameters.create_state(parameterization).items():
+            setattr(self, name, Calibration(value))
 
     def parameters(self) -> dict[str, Array]:
         """Returns the layer's arrays by name."""
-        names = (*self.parameterization.trainable_names, *self.parameterization.get_constants())
+        definition = self.parameterization
+        names = (*definition.trainable_names, *definition.get_constants(), *definition.get_state())
         return {name: getattr(self, name)[...] for name in names}
 
     @add_named_scope
     def __call__(self, x: Array, *, deterministic: bool | None = None) -> Array:
         name, params = type(self).__name__, self.parameters()
-        has_breakpoints = hasattr(self, mrelu.BREAKPOINTS)
-        _parameters.check_calibrated_flag(self.parameterization, has_breakpoints, name)
-        hint = "A layer that is called under nnx.scan or nnx.vmap must be created under one too."
-        _parameters.check_unstacked(params, self.num_channels, name, hint)
+        _parameters.check_calibrated_flag(self.parameterization, vars(self).__contains__, name)
+        _parameters.check_unstacked(params, self.num_channels, name, _STACK_HINT)
         return self.parameterization.apply(x, params, self.axis, self.forward_mode)
 
 
@@ -303,21 +362,30 @@ class MReLU(Learnable):
 
 
 class ContinuousMReLU(MReLU):
-    """MReLU without discontinuities; see `jaxacts.continuous_mrelu`, and `MReLU` for options."""
+    """MReLU without discontinuities; see `jaxacts.continuous_mrelu`, and `MReLU` for options.
+
+    Args:
+        min_slope: A lower limit on the slope, which holds for any parameter values.
+        max_slope: An upper limit.
+    """
 
     def __init__(
         self,
         *,
         breakpoints: Sequence[float] = mrelu.DEFAULT_BREAKPOINTS,
         calibrated: bool = False,
+        min_slope: float | None = None,
+        max_slope: float | None = None,
         **options: Unpack[LearnableOptions],
     ) -> None:
-        parameterization = continuous_mrelu.ContinuousMReLUParameterization(breakpoints, calibrated)
+        parameterization = continuous_mrelu.ContinuousMReLUParameterization(
+            breakpoints, calibrated, min_slope=min_slope, max_slope=max_slope
+        )
         Learnable.__init__(self, parameterization, **options)
 
 
 class Corrected(MReLU):
-    """`base(x)` plus a continuous MReLU that is initialized to zero; see `MReLU` for options."""
+    """`base(x)` plus a zero-initialized continuous MReLU; see `ContinuousMReLU` for options."""
 
     def __init__(
         self,
@@ -325,12 +393,48 @@ class Corrected(MReLU):
         *,
         breakpoints: Sequence[float] = mrelu.DEFAULT_BREAKPOINTS,
         calibrated: bool = False,
+        min_slope: float | None = None,
+        max_slope: float | None = None,
         **options: Unpack[LearnableOptions],
     ) -> None:
         parameterization = continuous_mrelu.CorrectedParameterization(
-            breakpoints, calibrated, base=base
+            breakpoints, calibrated, base, min_slope=min_slope, max_slope=max_slope
         )
         Learnable.__init__(self, parameterization, **options)
+
+
+class Spline(Learnable):
+    """`base(x)` plus a B-spline that is initialized to zero; see `jaxacts.spline` and `Learnable`.
+
+    Args:
+        base: An elementwise function, or None for the B-spline alone.
+        knots: The number of uniform knots, the bounds included.
+        bounds: The first and last knot.
+        degree: From 1 to 5.
+        calibrated: Store the bounds as a `Calibration` variable, for `calibrate` to set.
+        min_slope: A lower limit on the whole function's slope, for any parameter values.
+        max_slope: An upper limit.
+        coefficient_scale: Multiplies the stored coefficients. Under Adam, it scales their learning
+            rate.
+    """
+
+    def __init__(
+        self,
+        base: Function | None = jax.nn.gelu,
+        *,
+        knots: int = spline.DEFAULT_KNOT_COUNT,
+        bounds: Sequence[float] = spline.DEFAULT_BOUNDS,
+        degree: int = spline.DEFAULT_DEGREE,
+        calibrated: bool = False,
+        min_slope: float | None = None,
+        max_slope: float | None = None,
+        coefficient_scale: float = 1.0,
+        **options: Unpack[LearnableOptions],
+    ) -> None:
+        parameterization = spline.SplineParameterization(
+            base, knots, bounds, degree, calibrated, min_slope, max_slope, coefficient_scale
+        )
+        super().__init__(parameterization, **options)
 
 
 class PReLU(Learnable):

@@ -1,6 +1,6 @@
-"""Regularization terms for MReLU's slopes, to add to a loss.
+"""Regularization terms for MReLU's slopes and a spline's coefficients, to add to a loss.
 
-Each takes an array of slopes, or a pytree of parameters, over whose layers it sums. Channels and
+Each takes an array of them, or a pytree of parameters, over whose layers it sums. Channels and
 the layers of a scanned stack are averaged, so one coefficient suits shared and per-channel slopes.
 """
 
@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from jaxacts import _introspection
-from jaxacts._activations import mrelu
+from jaxacts._activations import mrelu, spline
+from jaxacts._activations.base import get_calibrated_name
 from jaxacts._activations.continuous_mrelu import CONTINUOUS_SLOPES
 from jaxacts._parameters import get_parameter_name
 from jaxacts._validation import (
@@ -24,10 +25,29 @@ from jaxacts._validation import (
     propagate_invalid,
 )
 
-__all__ = ["jumps", "total_variation"]
+__all__ = ["jumps", "roughness", "total_variation"]
 
-_MRELU_NAMES = (mrelu.SLOPES, mrelu.get_calibrated_name(mrelu.SLOPES))
-_CONTINUOUS_NAMES = (CONTINUOUS_SLOPES, mrelu.get_calibrated_name(CONTINUOUS_SLOPES))
+_MRELU_NAMES = (mrelu.SLOPES, get_calibrated_name(mrelu.SLOPES))
+_CONTINUOUS_NAMES = (CONTINUOUS_SLOPES, get_calibrated_name(CONTINUOUS_SLOPES))
+_SPLINE_NAMES = (spline.COEFFICIENTS, get_calibrated_name(spline.COEFFICIENTS))
+
+
+def roughness(coefficients: Any) -> Array:
+    """Σ (c[i + 1] - 2 c[i] + c[i - 1])², which favors a B-spline with little curvature.
+
+    For knots at distance h, it is approximately h³ times the integral of the B-spline's squared
+    second derivative. It is 0 if the B-spline is a straight line between its bounds.
+
+    Examples:
+        >>> float(roughness(jnp.array([0.0, 1.0, 2.0, 0.0])))
+        9.0
+
+    References:
+        Eilers and Marx, Flexible Smoothing with B-splines and Penalties, 1996.
+    """
+    layers = _group_layers(coefficients, "coefficients", _SPLINE_NAMES).values()
+    tables = (_as_table(layer[name]) for layer in layers for name in _SPLINE_NAMES if name in layer)
+    return sum((jnp.square(jnp.diff(table, 2)).sum(-1).mean() for table in tables), jnp.zeros(()))
 
 
 def total_variation(slopes: Any) -> Array:
@@ -71,21 +91,27 @@ def _compute_mean_l1_norm(steps: Array) -> Array:
     return (jnp.sign(steps) * steps).sum(-1).mean()
 
 
-def _iterate_slopes(tree: Any, names: tuple[str, ...]) -> Iterator[tuple[Array, Table | None]]:
-    """Yields each parameter with one of these names, and its breakpoints if `tree` stores them."""
+def _as_table(value: Any) -> Array:
+    return promote_to_float32(as_floating(value))
+
+
+def _group_layers(tree: Any, argument: str, names: tuple[str, ...]) -> dict[str, dict[str, Any]]:
+    """Returns each layer's parameters. An array is the parameter `names[0]` of a single layer."""
     if isinstance(tree, Array | np.ndarray):
-        yield promote_to_float32(as_floating(tree, "slopes")), None
-        return
+        return {"": {names[0]: as_floating(tree, argument)}}
     layers: dict[str, dict[str, Any]] = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
-        name = get_parameter_name(path)
-        layers.setdefault(_get_layer_key(path), {})[name] = leaf
-    if not any(
-        name in layer for layer in layers.values() for name in _MRELU_NAMES + _CONTINUOUS_NAMES
-    ):
+        layers.setdefault(_get_layer_key(path), {})[get_parameter_name(path)] = leaf
+    if not any(name in layer for layer in layers.values() for name in names):
         raise ValueError(
-            f"slopes must be an array, or a pytree with {mrelu.SLOPES} or {CONTINUOUS_SLOPES}."
+            f"{argument} must be an array, or a pytree with {' or '.join(names[::2])}."
         )
+    return layers
+
+
+def _iterate_slopes(tree: Any, names: tuple[str, ...]) -> Iterator[tuple[Array, Table | None]]:
+    """Yields each parameter with one of these names, and its breakpoints if `tree` stores them."""
+    layers = _group_layers(tree, "slopes", _MRELU_NAMES + _CONTINUOUS_NAMES)
     static_breakpoints = {
         _get_layer_key(path): values
         for adapter in _introspection.get_active_adapters()
@@ -99,7 +125,7 @@ def _iterate_slopes(tree: Any, names: tuple[str, ...]) -> Iterator[tuple[Array, 
                 layer.get(mrelu.BREAKPOINTS_DIVISOR, mrelu.INITIAL_DIVISOR),
             )
         for name in filter(layer.__contains__, names):
-            yield promote_to_float32(as_floating(layer[name])), breakpoints
+            yield _as_table(layer[name]), breakpoints
 
 
 def _get_layer_key(parameter_path: jax.tree_util.KeyPath) -> str:

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxacts import _registry, calibration
-from jaxacts._activations.base import Function, Parameterization
+from jaxacts._activations.base import Function
 from jaxacts._introspection.rewritten import RewrittenFunction
 from jaxacts._pytree import ActivationPytree, build_activation
 
@@ -51,14 +51,14 @@ def activation(
         fn = build_activation(name, options, None)
     x = np.linspace(*limits, _POINT_COUNT)
     if isinstance(fn, ActivationPytree):
-        if isinstance(fn.definition, Parameterization) and fn.num_channels is not None:
-            params = fn.parameters | fn.definition.get_constants()
-            _draw_channels(ax, x, fn.definition.compute_curves(params, jnp.float32(x)))
+        fn = fn.with_axis(-1)
+        if fn.num_channels is not None:
+            unflipped = dataclasses.replace(fn, bipolar=None)
+            _draw_channels(
+                ax, x, np.transpose(unflipped(np.tile(np.float32(x)[:, None], fn.num_channels)))
+            )
             _style_axes(ax, limits)
             return ax
-        # The channels of the input below are on its last axis, on one device.
-        bipolar = fn.bipolar and dataclasses.replace(fn.bipolar, axis=-1, axis_name=None)
-        fn = dataclasses.replace(fn, axis=-1, bipolar=bipolar)
     y, pullback = jax.vjp(fn, jnp.asarray(np.stack([x, x], 1), jnp.float32))
     (slope,) = pullback(jnp.ones_like(y))
     if np.array_equal(y[:, 0], y[:, 1]):
@@ -90,7 +90,7 @@ def learned(model: Any, batches: Iterable[Any], *, variables: Any = None, **kwar
         profile = calibration.compute_profile(observation, _BIN_COUNT, _POINT_COUNT)
         draw_profile(ax, profile)
         if isinstance(model, RewrittenFunction) and observation.parameterization:
-            parameters = {**observation.parameters, **model.initial_activations[name].parameters}
+            parameters = {**observation.parameters, **model.initial_activations[name].get_arrays()}
             x = np.linspace(*profile.limits, _POINT_COUNT)
             curves = dataclasses.replace(observation, parameters=parameters).curves(x)
             y = curves.reshape(-1, _POINT_COUNT).mean(0)

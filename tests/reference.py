@@ -1,6 +1,7 @@
 """The definitions in float64 NumPy, written without any of the library's code."""
 
 import numpy as np
+from scipy.interpolate import BSpline
 
 PARTITION_2 = np.array([-7.0, -3, -1, 0, 1, 3, 7])
 FIGURE_4 = np.array([0.1, 0.25, 0.5, 1, 1, 0.5, 0.25, 0.1], np.float32)
@@ -72,3 +73,12 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert actual.shape == expected.shape
     size = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * size)
+
+
+def build_spline_basis(x, knot_count, degree, bounds, order=0):
+    """SciPy's basis, or its derivative, on a last axis; the outer coefficients repeat."""
+    spacing, padding = (bounds[1] - bounds[0]) / (knot_count - 1), degree + 1
+    knots = bounds[0] + spacing * np.arange(-degree - padding, knot_count + degree + padding)
+    coefficients = np.pad(np.eye(knot_count + degree - 1), [(padding, padding), (0, 0)], "edge")
+    x = np.clip(np.float64(x), knots[degree], knots[-degree - 2])
+    return BSpline(knots, coefficients, degree)(x, order)

@@ -214,7 +214,7 @@ def test_linen_and_nnx_have_the_same_class_hierarchy():
         bases = getattr(library, name).__mro__
         return [base.__name__ for base in bases if base.__module__ == library.__name__]
 
-    assert set(jaxacts.nnx.__all__) == {*linen.__all__, "LearnableOptions"}
+    assert set(jaxacts.nnx.__all__) == {*linen.__all__, "Calibration", "LearnableOptions"}
     for name in linen.__all__:
         assert get_base_names(linen, name) == get_base_names(jaxacts.nnx, name)
 

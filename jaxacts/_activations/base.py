@@ -63,6 +63,10 @@ class Parameterization:
     def trainable_names(self) -> tuple[str, ...]:
         return self.names
 
+    @property
+    def layer_name(self) -> str:
+        return type(self).__name__.removesuffix("Parameterization")
+
     def get_row_count(self, num_channels: int | None) -> int | None:
         """Returns the length of the parameters' leading axis, or None if they have none."""
         return num_channels
@@ -83,14 +87,47 @@ class Parameterization:
         """Returns the interval boundaries along the last axis; empty for a smooth activation."""
         return np.zeros(0)
 
+    def get_piece_degree(self) -> int | None:
+        """Returns the degree of the polynomials between the breakpoints; None if there are none."""
+        return None
+
+    def get_base(self) -> Function | None:
+        """Returns the function to which those polynomials are added."""
+        return None
+
+    def evaluate_pieces(self, x: Array, params: Params, **options: Any) -> Array:
+        """Applies the activation without its base."""
+        return self.evaluate(x, params, **options)
+
+    def clip_slopes(self, slopes: Array) -> Array:
+        """Returns initial slopes within the slope limits."""
+        return slopes
+
     def get_constants(self) -> InitialParams:
-        """Returns the non-trainable values that a layer stores, shared by all channels."""
+        """Returns the non-trainable values that Flax stores as parameters. Channels share them."""
+        return {}
+
+    def get_state(self) -> InitialParams:
+        """Returns the values that are stored outside the parameters. Channels share them."""
         return {}
 
     def compute_initial_params(self, like: Function | None = None) -> InitialParams:
         """Returns the trainable parameters of one channel: the default, or a fit to `like`."""
-        values = _get_default_params(self) if like is None else self.fit(fitting.as_target(like))
-        return dict(zip(self.trainable_names, values, strict=True))
+        if like is None:
+            return dict(zip(self.trainable_names, _get_default_params(self), strict=True))
+        target = fitting.as_target(like)
+        params = dict(zip(self.trainable_names, self.fit(target), strict=True))
+        with jax.core.eval_context():
+            arrays = jax.tree.map(np.float32, params | self.get_constants() | self.get_state())
+            points = fitting.select_check_points(np.asarray(self.compute_breakpoints(arrays)))
+            values = self.compute_curves(arrays, jnp.float32(points))
+        if fitting.is_degenerate(points, target(points), values):
+            raise ValueError(
+                f"{self.layer_name} cannot be fitted to like={fitting.get_function_name(like)}: "
+                "the result has almost none of its nonlinearity. Omit like=, or use a spline, "
+                "which keeps any function with base=."
+            )
+        return params
 
     @partial(jax.jit, static_argnames=("self", "axis", "forward_mode"))
     def apply(self, x: Array, params: Params, axis: int, forward_mode: bool) -> Array:
@@ -124,6 +161,14 @@ class BreakpointParameterization(Parameterization):
         check_interval_count(values.size + 1)
         check_increasing(values)
         object.__setattr__(self, "breakpoints", tuple(values.tolist()))
+
+    def get_piece_degree(self) -> int:
+        return 1
+
+
+def get_calibrated_name(name: str) -> str:
+    """Calibrated parameters have a distinct name, so restoring them into another layer fails."""
+    return name.replace("activation_", "activation_calibrated_")
 
 
 def check_interval_count(count: int) -> None:

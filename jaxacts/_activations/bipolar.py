@@ -15,6 +15,7 @@ from jaxacts._validation import (
     Table,
     as_floating,
     is_layer,
+    list_wrapped_layers,
     make_hashable,
     normalize_axis,
     promote_to_float32,
@@ -133,9 +134,10 @@ def _compute_flip_mask(
     return channel & 1 == 1 if layout == "alternate" else channel < count // 2
 
 
-def resolve_bipolar_axis(axis: int | None, layer: Any) -> int:
-    """Returns `axis`, or if it is None the wrapped layer's axis, or -1."""
-    return getattr(layer, "axis", -1) if axis is None else axis
+def resolve_wrapper_axis(wrapper: Any) -> int:
+    """Returns the axis of the outermost of `wrapper` and its layers that sets one, or -1."""
+    axes = (getattr(layer, "axis", None) for layer in list_wrapped_layers(wrapper))
+    return next((axis for axis in axes if axis is not None), -1)
 
 
 @dataclasses.dataclass(frozen=True)

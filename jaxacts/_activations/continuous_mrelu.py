@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxacts._activations import fitting
+from jaxacts._activations import fitting, slope_limits
 from jaxacts._activations.base import (
     Function,
     InitialParams,
@@ -19,6 +20,7 @@ from jaxacts._activations.mrelu import (
     MReLUParameterization,
     validate_breakpoints,
 )
+from jaxacts._activations.slope_limits import SlopeRange
 from jaxacts._activations.tables import (
     compute_continuous_intercepts,
 )
@@ -29,6 +31,7 @@ from jaxacts._validation import (
     as_floating,
     as_table,
     broadcast_tables,
+    promote_to_float32,
 )
 
 CONTINUOUS_SLOPES = "activation_joined_slopes"
@@ -41,6 +44,8 @@ def continuous_mrelu(
     *,
     axis: int = -1,
     forward_mode: bool = False,
+    min_slope: float | None = None,
+    max_slope: float | None = None,
 ) -> Array:
     """The continuous piecewise linear function with MReLU's slopes and f(0) = 0.
 
@@ -50,6 +55,8 @@ def continuous_mrelu(
         breakpoints: `(n - 1,)` or `(channels, n - 1)`, in increasing order.
         axis: The channel axis of x.
         forward_mode: As in `mrelu`.
+        min_slope: A lower limit on the slopes. A slope beyond a limit is reflected at it.
+        max_slope: An upper limit.
 
     Returns:
         An array of x's shape and floating dtype.
@@ -59,16 +66,17 @@ def continuous_mrelu(
         [0.0, 0.5, 2.0]
     """
     slopes, breakpoints = validate_breakpoints(slopes, breakpoints)
-    return _continuous_mrelu(x, slopes, breakpoints, axis, forward_mode)
+    limits = SlopeRange(*slope_limits.validate_limits(min_slope, max_slope))
+    return _continuous_mrelu(x, slopes, breakpoints, axis, forward_mode, limits)
 
 
-@partial(jax.jit, static_argnames=("axis", "forward_mode"))
+@partial(jax.jit, static_argnames=("axis", "forward_mode", "limits"))
 def _continuous_mrelu(
-    x: Table, slopes: Table, breakpoints: Table, axis: int, forward_mode: bool
+    x: Table, slopes: Table, breakpoints: Table, axis: int, forward_mode: bool, limits: SlopeRange
 ) -> Array:
     breakpoints = as_table(breakpoints, "breakpoints")
     count = breakpoints.shape[-1]
-    slopes = as_table(slopes, f"slopes (for {count} breakpoints)", count + 1)
+    slopes = limits.reflect(as_table(slopes, f"slopes (for {count} breakpoints)", count + 1))
     slopes, knots = broadcast_tables(slopes=slopes, breakpoints=breakpoints)
     intercepts = compute_continuous_intercepts(slopes, knots, knots > 0)
     return apply_piecewise_linear(x, slopes, intercepts, breakpoints, axis, forward_mode)
@@ -82,13 +90,41 @@ class ContinuousMReLUParameterization(MReLUParameterization):
     jump_half_width: ClassVar[None] = None  # type: ignore[misc]
     jump_relative_half_width: ClassVar[None] = None  # type: ignore[misc]
 
+    _: dataclasses.KW_ONLY
+    min_slope: float | None = None
+    max_slope: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        limits = slope_limits.validate_limits(self.min_slope, self.max_slope)
+        object.__setattr__(self, "min_slope", limits[0])
+        object.__setattr__(self, "max_slope", limits[1])
+
     def evaluate(self, x: Array, params: Params, **options: Any) -> Array:
-        slopes = params[self.trainable_names[0]]
-        return continuous_mrelu(x, slopes, self.compute_breakpoints(params), **options)
+        return self.evaluate_pieces(x, params, **options)
+
+    def evaluate_pieces(self, x: Array, params: Params, **options: Any) -> Array:
+        breakpoints = self.compute_breakpoints(params)
+        return continuous_mrelu(x, self.compute_slopes(params), breakpoints, **options)
+
+    def compute_slopes(self, params: Params) -> Array:
+        """Returns the slopes of the pieces, which are within the limits."""
+        slopes = promote_to_float32(jnp.asarray(params[self.trainable_names[0]]))
+        return self._compute_slope_range(self.compute_breakpoints(params)).reflect(slopes)
+
+    def clip_slopes(self, slopes: Array) -> Array:
+        return self._compute_slope_range(np.array(self.breakpoints)).clip(slopes)
+
+    def _compute_slope_range(self, breakpoints: Array | np.ndarray) -> SlopeRange:
+        return SlopeRange(self.min_slope, self.max_slope)
 
     def fit(self, target: fitting.Target) -> list[np.ndarray]:
         breakpoints = np.array(self.breakpoints)
-        return [fitting.fit_spline(target, breakpoints, {0: 0}).get_interval_slopes(breakpoints)]
+        slopes = fitting.fit_spline(target, breakpoints, {0: 0}).get_interval_slopes(breakpoints)
+        if self.min_slope is None and self.max_slope is None:
+            return [slopes]
+        with jax.core.eval_context():
+            return [np.asarray(self.clip_slopes(jnp.float32(slopes)))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,11 +133,39 @@ class CorrectedParameterization(PickleMixin, ContinuousMReLUParameterization):
 
     base: Function = jax.nn.gelu
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        slope_limits.check_base(self.base, self.min_slope, self.max_slope)
+
+    def get_base(self) -> Function:
+        return self.base
+
     def evaluate(self, x: Array, params: Params, **options: Any) -> Array:
-        return self.base(as_floating(x)) + super().evaluate(x, params, **options)
+        return self.base(as_floating(x)) + self.evaluate_pieces(x, params, **options)
+
+    def _compute_slope_range(self, breakpoints: Array | np.ndarray) -> SlopeRange:
+        if self.min_slope is None and self.max_slope is None:
+            return SlopeRange(None, None)
+        # Each outer interval is divided into parts of increasing width.
+        inner = jnp.float32(breakpoints)
+        anchors = inner if inner.size else jnp.zeros(1, inner.dtype)
+        distances = jnp.expand_dims(
+            jnp.float32(slope_limits.CHECKED_DISTANCES), range(inner.ndim - 1)
+        )
+        left, right = anchors[..., :1] - distances[..., ::-1], anchors[..., -1:] + distances
+        edges = jnp.concatenate([left, inner, right], -1)
+        allowed = slope_limits.compute_correction_range(
+            self.base, self.min_slope, self.max_slope, edges
+        )
+        count, part_count = inner.shape[-1] + 1, edges.shape[-1] - 1
+        first = np.r_[0, distances.size + np.arange(count - 1)]
+        last = np.r_[first[1:], part_count] - 1
+        parts = np.minimum(first[:, None] + np.arange(2 * distances.size), last[:, None])
+        return allowed.intersect(lambda limit: limit[..., parts])
 
     def fit(self, target: fitting.Target) -> list[np.ndarray]:
-        return super().fit(lambda points: target(points) - fitting.as_target(self.base)(points))
+        base = fitting.as_target(self.base, "base")
+        return super().fit(lambda points: target(points) - base(points))
 
     def compute_initial_params(self, like: Function | None = None) -> InitialParams:
         if like is None or like is self.base:

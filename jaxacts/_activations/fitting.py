@@ -12,6 +12,7 @@ type Target = Callable[[np.ndarray], np.ndarray]
 
 SMOOTH_FIT_POINTS = np.linspace(-3, 3, 601)  # For activations without breakpoints.
 _POINTS_PER_INTERVAL = 256
+_MIN_NONLINEAR_FRACTION = 0.1
 
 
 def leaky_relu(points: np.ndarray) -> np.ndarray:
@@ -19,10 +20,15 @@ def leaky_relu(points: np.ndarray) -> np.ndarray:
     return np.where(points < 0, 0.25 * points, points)
 
 
-def as_target(like: Callable[[jax.Array], jax.Array]) -> Target:
+def get_function_name(function: object) -> str:
+    function = getattr(function, "func", function)
+    return getattr(function, "__name__", None) or getattr(function, "kind", repr(function))
+
+
+def as_target(like: Callable[[jax.Array], jax.Array], name: str = "like") -> Target:
     """Converts an activation function to a `Target` that runs eagerly, even under `jit`."""
     if not callable(like):
-        raise TypeError(f"like must be a function such as jax.nn.relu, got {like!r}.")
+        raise TypeError(f"{name} must be a function such as jax.nn.relu, got {like!r}.")
 
     def evaluate_target(points: np.ndarray) -> np.ndarray:
         # A second call with two channels detects a function that is bipolar or mixes channels.
@@ -34,7 +40,7 @@ def as_target(like: Callable[[jax.Array], jax.Array]) -> Target:
         is_elementwise = values.shape == (points.size, 1) and np.allclose(pairs, values, 1e-4, 1e-5)
         if not (is_elementwise and np.isfinite(values).all()):
             raise ValueError(
-                f"like must be elementwise and finite from {points.min():.3g} to "
+                f"{name} must be elementwise and finite from {points.min():.3g} to "
                 f"{points.max():.3g}, got {like!r}. "
                 "For a bipolar activation, wrap the layer in Bipolar."
             )
@@ -55,6 +61,23 @@ def sample_points(breakpoints: np.ndarray) -> np.ndarray:
     points = edges[:-1, None] + np.diff(edges)[:, None] * fractions
     # The target is evaluated in float32. Rounding the points too makes a linear fit exact.
     return points.astype(np.float32).astype(np.float64)
+
+
+def select_check_points(breakpoints: np.ndarray) -> np.ndarray:
+    """Returns at most a few thousand of the points on which an activation is fitted."""
+    points = sample_points(breakpoints).ravel() if breakpoints.size else SMOOTH_FIT_POINTS
+    return np.float64(np.float32(points[:: points.size // 2048 + 1]))
+
+
+def is_degenerate(points: np.ndarray, expected: np.ndarray, actual: np.ndarray) -> bool:
+    """Whether the fit `actual` has almost none of the nonlinear part of its target `expected`."""
+    if not np.isfinite(actual).all():
+        return True
+    target, fit = (
+        y - np.polynomial.Polynomial.fit(points, y, 1)(points) for y in (expected, actual)
+    )
+    is_nonlinear = np.abs(target).max() > 1e-3 * np.abs(expected).max()
+    return bool(is_nonlinear and fit @ target < _MIN_NONLINEAR_FRACTION * (target @ target))
 
 
 def fit_slopes_through_origin(target: Target, breakpoints: np.ndarray) -> np.ndarray:

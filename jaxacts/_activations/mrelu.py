@@ -14,7 +14,12 @@ from jax.dtypes import canonicalize_dtype
 from jax.typing import DTypeLike
 
 from jaxacts._activations import fitting
-from jaxacts._activations.base import BreakpointParameterization, InitialParams, Params
+from jaxacts._activations.base import (
+    BreakpointParameterization,
+    InitialParams,
+    Params,
+    get_calibrated_name,
+)
 from jaxacts._activations.jump_gradient import create_jump_windows
 from jaxacts._implementation import is_reference_selected
 from jaxacts._piecewise import apply_piecewise_linear
@@ -152,11 +157,6 @@ def _invalidate_slopes(slopes: Table, breakpoints: Table) -> Array:
 def _to_validated_array(breakpoints: tuple[float, ...], dtype: DTypeLike) -> np.ndarray:
     check_increasing(breakpoints)
     return np.array(breakpoints, dtype)
-
-
-def get_calibrated_name(name: str) -> str:
-    """Calibrated slopes have a distinct name, so restoring them into another layer fails."""
-    return name.replace("activation_", "activation_calibrated_")
 
 
 def compute_calibrated_breakpoints(stored: Array, divisor: Array) -> Array:

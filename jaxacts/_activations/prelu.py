@@ -63,5 +63,8 @@ class PReLUParameterization(Parameterization):
     def fit(self, target: fitting.Target) -> list[np.ndarray]:
         return [fitting.fit_slopes_through_origin(target, np.zeros(1))[..., :1]]
 
+    def get_piece_degree(self) -> int:
+        return 1
+
     def compute_breakpoints(self, params: Params) -> Array:
         return jnp.zeros(1)

@@ -84,7 +84,9 @@ def _pwlu(
         return jnp.concatenate([table[..., :1], table], -1)
 
     intercepts = select_left_ends(heights) - slopes * select_left_ends(knots)
-    return apply_piecewise_linear(x, slopes, intercepts, breakpoints, axis, forward_mode)
+    return apply_piecewise_linear(
+        x, slopes, intercepts, breakpoints, axis, forward_mode, uniform=True
+    )
 
 
 def _compute_uniform_knots(bounds: Array, intervals: int) -> Array:
@@ -125,6 +127,9 @@ class PWLUParameterization(Parameterization):
 
     def compute_default_params(self) -> list[np.ndarray]:
         return self.fit(partial(np.maximum, 0))
+
+    def get_piece_degree(self) -> int:
+        return 1
 
     def compute_breakpoints(self, params: Params) -> Array:
         return _compute_uniform_knots(_sort_bounds(params[self.names[2]]), self.intervals)

@@ -72,3 +72,9 @@ class StarReLUParameterization(Parameterization):
         points = fitting.SMOOTH_FIT_POINTS
         basis = np.c_[np.maximum(points, 0) ** 2, np.ones_like(points)]
         return list(np.linalg.lstsq(basis, target(points))[0][:, None])
+
+    def get_piece_degree(self) -> int:
+        return 2
+
+    def compute_breakpoints(self, params: Params) -> np.ndarray:
+        return np.zeros(1)

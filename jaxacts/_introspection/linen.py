@@ -1,9 +1,11 @@
 """The adapter for Flax Linen models; see `base.Adapter`."""
 
 import itertools
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import Any
 
 import flax.linen as nn
@@ -74,11 +76,14 @@ def instrument_model(
 
 def describe_layer(layer: Any, path: Path, variables: Any) -> LayerDescription:
     kind = type(layer).__name__
-    if isinstance(layer, layers.Learnable):
-        params = variables["params"]
-        for name in path:
-            params = params[name]
-        return LayerDescription(kind, layer.parameterization, dict(nn.meta.unbox(params)))
+    if isinstance(layer, layers.Learnable | layers.Scaled):
+        definition = layer.parameterization
+        names = {
+            "params": definition.trainable_names,
+            layers.STATE_COLLECTION: definition.get_state(),
+        }
+        arrays = [reduce(getitem, (name, *path), variables) for name in names if names[name]]
+        return LayerDescription(kind, definition, nn.meta.unbox(dict(ChainMap(*arrays))))
     # Linen rejects `deterministic` in the call if the constructor has set it.
     overrides: dict[str, Any] = {"deterministic": None} if hasattr(layer, "deterministic") else {}
     return LayerDescription(
@@ -90,7 +95,8 @@ def update_params(model: Any, variables: Any, updates: ParamUpdates) -> Any:
     flat_variables = traverse_util.flatten_dict(variables, keep_empty_nodes=True)
     for path, values in updates.items():
         for name, value in values.items():
-            key = ("params", *path, name)
+            key = (layers.STATE_COLLECTION, *path, name)
+            key = key if key in flat_variables else ("params", *path, name)
             # The tree map preserves partitioning metadata.
             flat_variables[key] = jax.tree.map(
                 partial(broadcast_like, value=value), flat_variables[key]

@@ -45,7 +45,7 @@ def instrument_model(
 
 
 def describe_layer(layer: Any, path: Path, variables: Any) -> LayerDescription:
-    if isinstance(layer, layers.Learnable):
+    if isinstance(layer, layers.Learnable | layers.Scaled):
         return LayerDescription(type(layer).__name__, layer.parameterization, layer.parameters())
     return LayerDescription(type(layer).__name__, None, {}, layer)
 

@@ -20,6 +20,7 @@ from jaxacts._introspection.base import (
     format_path,
     jit_model,
 )
+from jaxacts._parameters import get_parameter_name
 from jaxacts._pytree import ActivationPytree
 
 
@@ -55,9 +56,10 @@ def add_hooks(tree: Any, hook: LayerHook) -> Any:
 
 def describe_layer(layer: Any, path: Path, variables: Any) -> LayerDescription:
     if isinstance(layer.definition, Parameterization):
-        params = layer.parameters | layer.definition.get_constants()
-        return LayerDescription(layer.kind, layer.definition, params)
-    return LayerDescription(layer.kind, None, {}, dataclasses.replace(layer, bipolar=None))
+        return LayerDescription(layer.kind, layer.definition, layer.get_arrays())
+    return LayerDescription(
+        layer.kind, None, {}, ActivationPytree({}, layer.kind, layer.definition)
+    )
 
 
 def update_params(model: Any, variables: Any, updates: ParamUpdates) -> Any:
@@ -69,8 +71,12 @@ def update_params(model: Any, variables: Any, updates: ParamUpdates) -> Any:
                 "are static, so a checkpoint would omit them. Set them in its activation string, "
                 "as in 'mrelu:breakpoints=-1/0/1'."
             )
-        params = {name: broadcast_like(layer.parameters[name], v) for name, v in values.items()}
-        return dataclasses.replace(layer, parameters=layer.parameters | params)
+
+        def update_array(key_path: KeyPath, array: Array) -> Array:
+            name = get_parameter_name(key_path)
+            return broadcast_like(array, values[name]) if name in values else array
+
+        return jax.tree.map_with_path(update_array, layer)  # type: ignore[no-any-return]
 
     return _map_activations(update_layer, model)
 

@@ -21,11 +21,11 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxacts._piecewise import generic, intervals, layout
-from jaxacts._piecewise.generic import TermsFunction
+from jaxacts._piecewise.generic import TermsFunction, UpdatesFunction
 from jaxacts._piecewise.intervals import Axes, Role
 from jaxacts._validation import promote_to_float32
 
-INTERLEAVE_SCATTER = False
+MAX_COMPARED_UNIFORM_COUNT = 22
 
 # Largest `x.size` per interval for which a scatter costs less than a reduction's fixed overhead.
 _MAX_SCATTERED_SIZE_PER_INTERVAL = 512
@@ -39,6 +39,7 @@ _MERGED_ROW_COUNT = 64
 _MAX_STRIDED_CHANNEL_COUNT = 32  # above this, strips are faster than strided loads
 _STRIP_COUNT = 16  # a higher count needs less scratch memory, but exceeds the prefetch streams
 _MAX_STRIP_INTERVAL_COUNT = 24  # each strip unrolls every interval, which increases compile time
+_SCATTER_CHUNK_SIZE = 1 << 18
 
 
 def scale(
@@ -99,7 +100,7 @@ def sum_by_interval(
     """See `generic.sum_by_interval`."""
     interval_count = breakpoints.shape[-1] + 1
     if shard_count == 1 and x.size <= _MAX_SCATTERED_SIZE_PER_INTERVAL * interval_count:
-        return generic.sum_by_scatter(x, breakpoints, u, v, axes)
+        return generic.sum_by_scatter(scatter, [x, u, v], breakpoints, axes, shard_count)
     if shard_count == 1 and math.prod(x.shape[axis] for axis in axes) <= _STRIP_COUNT:
         rows = [[x, u, v]]
         for axis in axes:
@@ -159,6 +160,48 @@ def sum_terms(
         sum_rows = partial(_sum_strips if use_strips else _sum_blocks, compute_terms)
         sums = layout.reduce_rows(sum_rows, arrays, table, group, shard_count)
     return jnp.moveaxis(sums, 0, -1).sum(axes, keepdims=True)
+
+
+def gather(tables: Sequence[Array], indices: Array) -> list[Array]:
+    """See `generic.gather`. Its loads do not vectorize, so each one reads two tables."""
+    # Without the barrier, LLVM would compute each index with scalar instructions too.
+    indices = lax.optimization_barrier(indices)
+    pairs = generic.gather(list(map(lax.complex, tables[:-1:2], tables[1::2])), indices)
+    remainder = generic.gather(tables[2 * len(pairs) :], indices)
+    return [part for pair in pairs for part in (pair.real, pair.imag)] + remainder
+
+
+def scatter(
+    compute_updates: UpdatesFunction,
+    arrays: Sequence[Array],
+    length: int,
+    axes: Axes,
+    shard_count: int,
+) -> Array:
+    """See `generic.scatter`.
+
+    XLA runs a scatter on one thread, and materializes its updates. So a large input is processed in
+    a loop over chunks that fit in the cache, with two independent scatters in each iteration.
+    """
+    shape, size = arrays[0].shape, arrays[0].size
+    scatter_fn = partial(generic.scatter, compute_updates, length=length, axes=axes, shard_count=1)
+    # Each chunk fills a table, which must be small in comparison.
+    table_size = length * size // math.prod(shape[axis] for axis in axes)
+    chunk_size = max(_SCATTER_CHUNK_SIZE, 4 * table_size)
+    if shard_count > 1 or size < 2 * chunk_size:
+        return scatter_fn(arrays)
+    axis = max(axes, key=shape.__getitem__)
+    height = max(1, shape[axis] * chunk_size // size)
+    trip_count = shape[axis] // (2 * height)
+
+    def scatter_rows(start: Array | int, row_count: int) -> Array:
+        return scatter_fn([lax.dynamic_slice_in_dim(a, start, row_count, axis) for a in arrays])
+
+    def add_chunks(index: Array, total: Array) -> Array:
+        return total + sum(scatter_rows((2 * index + i) * height, height) for i in range(2))
+
+    stop = 2 * height * trip_count
+    return lax.fori_loop(0, trip_count, add_chunks, scatter_rows(stop, shape[axis] - stop))
 
 
 def _sum_blocks(

@@ -1,10 +1,10 @@
 """The portable implementation, for any platform, mesh and symbolic shape. It never reshapes `x`.
 
 An implementation is a module in `registration.IMPLEMENTATIONS` that defines or imports `scale`,
-`sum_by_interval`, `sum_terms` and `INTERLEAVE_SCATTER`. `x`, `u` and `v` have one shape, and their
-dtypes may be narrower than the tables' dtype, in which all arithmetic is done. `shard_count` is the
-number of devices over which XLA may partition them after lowering. `scale` and `sum_by_interval`
-are not called if `intervals.needs_search(breakpoints)`.
+`sum_by_interval`, `sum_terms`, `gather`, `scatter` and `MAX_COMPARED_UNIFORM_COUNT`. `x`, `u` and
+`v` have one shape, and their dtypes may be narrower than the tables' dtype, in which all arithmetic
+is done. `shard_count` is the number of devices over which XLA may partition them after lowering.
+`scale` and `sum_by_interval` are called only for short tables, and `gather` and `scatter` for long.
 """
 
 import math
@@ -20,9 +20,11 @@ from jaxacts._validation import promote_to_float32
 
 # Maps arrays and the columns of a table, elementwise, to the terms of several sums.
 type TermsFunction = Callable[[Sequence[Array], list[Array]], list[Array]]
+# Maps arrays, elementwise, to table indices and the updates to add there, which have a last axis.
+type UpdatesFunction = Callable[[Sequence[Array]], tuple[Array, Array]]
 
-# The `interleave` argument of `sum_by_scatter` for tables that need a binary search.
-INTERLEAVE_SCATTER = False
+# The longest table on uniform knots that is read with comparisons, rather than at a computed index.
+MAX_COMPARED_UNIFORM_COUNT = intervals.MAX_COMPARED_INTERVAL_COUNT
 
 # A scatter adds sequentially, so its rounding error grows with the number of terms in an entry.
 _MAX_SCATTER_TERM_COUNT = 1 << 14
@@ -96,15 +98,6 @@ def scale_by_comparison(
     return multiply_entries(entries, u, columns if role == "input" else None).astype(dtype)
 
 
-def scale_by_search(
-    x: Array, breakpoints: Array, u: Array, table: Array, *, role: Role, dtype: DTypeLike
-) -> Array:
-    """Computes `scale` with a binary search and a gather."""
-    entries = intervals.gather_entries(x.astype(table.dtype), breakpoints, table)
-    outer_columns = [table[..., 0], table[..., -1]] if role == "input" else None
-    return multiply_entries(entries, u, outer_columns).astype(dtype)
-
-
 def multiply_entries(entries: Array, u: Array, columns: list[Array] | None) -> Array:
     """Returns `entries * u`. If `columns` is given, `u` must be `x`, and `0 * ±inf` is 0."""
     u = u.astype(entries.dtype)
@@ -120,27 +113,52 @@ def multiply_entries(entries: Array, u: Array, columns: list[Array] | None) -> A
     return entries * u
 
 
-def sum_by_scatter(
-    x: Array, breakpoints: Array, u: Array, v: Array, axes: Axes, *, interleave: bool = False
-) -> Array:
-    """Computes `sum_by_interval` with a scatter-add into several copies of the table.
+def gather(tables: Sequence[Array], indices: Array) -> list[Array]:
+    """Returns the entries of each flattened table at `indices`."""
+    return [intervals.gather_entries(table, indices) for table in tables]
 
-    By default, adjacent elements update the same copy, for cache locality on a CPU. If `interleave`
-    is true they update different copies, which reduces atomic contention on a GPU.
+
+def scatter(
+    compute_updates: UpdatesFunction,
+    arrays: Sequence[Array],
+    length: int,
+    axes: Axes,
+    shard_count: int,
+    *,
+    interleave: bool = False,
+) -> Array:
+    """Sums the updates over `axes` by index, into shape `(*unreduced shape, length, update size)`.
+
+    It adds into several copies of the table. By default, adjacent elements update the same copy,
+    for cache locality on a CPU. If `interleave` is true they update different copies, which reduces
+    atomic contention on a GPU.
     """
-    weights = promote_to_float32(u) * promote_to_float32(v)
-    kept_shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    summed_shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
-    table_shape = (*kept_shape, breakpoints.shape[-1] + 1)
+    indices, updates = compute_updates(arrays)
+    kept_shape = [1 if axis in axes else size for axis, size in enumerate(indices.shape)]
+    summed_shape = [size if axis in axes else 1 for axis, size in enumerate(indices.shape)]
+    table_shape = (*kept_shape, length)
     table_size = math.prod(table_shape)
     copy_count = math.prod(summed_shape) // _MAX_SCATTER_TERM_COUNT + 1
     term_index = intervals.compute_row_offsets((*summed_shape, 1))
     copy_index = term_index // (1 if interleave else _MAX_SCATTER_TERM_COUNT) % copy_count
-    indices = (
-        copy_index * table_size
-        + intervals.compute_row_offsets(table_shape)
-        + intervals.find_indices(promote_to_float32(x), breakpoints)
-    )
-    bins = jnp.zeros(copy_count * table_size, weights.dtype)
-    bins = bins.at[indices].add(weights, mode="promise_in_bounds", wrap_negative_indices=False)
-    return bins.reshape(copy_count, *table_shape).sum(0)
+    indices += copy_index * table_size + intervals.compute_row_offsets(table_shape)
+    bins = jnp.zeros((copy_count * table_size, updates.shape[-1]), updates.dtype)
+    bins = bins.at[indices].add(updates, mode="promise_in_bounds", wrap_negative_indices=False)
+    return bins.reshape(copy_count, *table_shape, updates.shape[-1]).sum(0)
+
+
+def sum_by_scatter(
+    scatter_fn: Callable[..., Array],
+    arrays: Sequence[Array],
+    breakpoints: Array,
+    axes: Axes,
+    shard_count: int,
+    uniform: bool = False,
+) -> Array:
+    """Computes `sum_by_interval` of `[x, u, v]` with an implementation's `scatter`."""
+
+    def compute_updates(arrays: Sequence[Array]) -> tuple[Array, Array]:
+        x, u, v = map(promote_to_float32, arrays)
+        return intervals.find_indices(x, breakpoints, uniform), (u * v)[..., None]
+
+    return scatter_fn(compute_updates, arrays, breakpoints.shape[-1] + 1, axes, shard_count)[..., 0]

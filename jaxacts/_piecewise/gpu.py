@@ -26,7 +26,9 @@ from jaxacts._piecewise.generic import TermsFunction
 from jaxacts._piecewise.intervals import Axes, Role
 from jaxacts._validation import promote_to_float32
 
-INTERLEAVE_SCATTER = True
+MAX_COMPARED_UNIFORM_COUNT = generic.MAX_COMPARED_UNIFORM_COUNT
+gather = generic.gather
+scatter = partial(generic.scatter, interleave=True)
 
 _MIN_ROW_LENGTH = 32  # one warp
 _MIN_SHARDED_ROW_LENGTH = 1 << 10

@@ -1,4 +1,4 @@
-"""Maps values to intervals, by comparison or by binary search.
+"""Maps values to intervals, by comparison, by binary search or by arithmetic.
 
 A table has rank `x.ndim + 1`. Its last axis indexes intervals; the others broadcast against `x`.
 """
@@ -16,11 +16,7 @@ type Axes = tuple[int, ...]
 type Role = Literal["input", "cotangent", "other"]
 
 # Up to this count, comparisons are faster than a binary search, whose loads do not vectorize.
-_MAX_COMPARED_INTERVAL_COUNT = 64
-
-
-def needs_search(breakpoints: Array) -> bool:
-    return breakpoints.shape[-1] + 1 > _MAX_COMPARED_INTERVAL_COUNT
+MAX_COMPARED_INTERVAL_COUNT = 64
 
 
 def search_indices(x: Array, breakpoints: Array) -> Array:
@@ -38,9 +34,17 @@ def search_indices(x: Array, breakpoints: Array) -> Array:
     )
 
 
-def find_indices(x: Array, breakpoints: Array) -> Array:
-    """Returns the result of `search_indices`, computed by counting comparisons for short tables."""
-    if needs_search(breakpoints):
+def find_indices(x: Array, breakpoints: Array, uniform: bool) -> Array:
+    """Returns the result of `search_indices`. `uniform` breakpoints are equidistant."""
+    if uniform:
+        # Comparing with the nearest breakpoint makes the result independent of rounding errors.
+        first, last, count = breakpoints[..., 0], breakpoints[..., -1], breakpoints.shape[-1] - 1
+        position = (x - first) * (count / (last - first)) + 0.5
+        position = jnp.where(position < count, position, count)
+        nearest = jnp.where(position > 0, position, 0).astype(jnp.int32)
+        breakpoint = gather_entries(breakpoints, compute_row_offsets(breakpoints.shape) + nearest)
+        return jnp.where(x < breakpoint, nearest, nearest + 1)
+    if breakpoints.shape[-1] >= MAX_COMPARED_INTERVAL_COUNT:
         return search_indices(x, breakpoints)
     counts = (jnp.where(x < b, 0, 1).astype(jnp.int32) for b in get_columns(breakpoints))
     return sum(counts, jnp.zeros_like(x, jnp.int32))
@@ -67,9 +71,8 @@ def select_entries(
     return jnp.where(is_below(breakpoints[midpoint - 1]), lower, upper)
 
 
-def gather_entries(x: Array, breakpoints: Array, table: Array) -> Array:
-    """Returns each element's table entry, in O(log n) time for a table of n intervals."""
-    indices = compute_row_offsets(table.shape) + search_indices(x, breakpoints)
+def gather_entries(table: Array, indices: Array) -> Array:
+    """Returns the entries of the flattened `table` at `indices`, which must be in bounds."""
     return table.reshape(-1).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

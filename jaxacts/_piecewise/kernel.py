@@ -22,6 +22,8 @@ from jaxacts._validation import (
     promote_to_float32,
 )
 
+_scale_uniform = partial(scale_by_interval, uniform=True)
+
 
 class DerivativeRule(Hashable, Protocol):
     """A hashable replacement for ∂f/∂x that is also piecewise constant."""
@@ -97,7 +99,7 @@ def _add_custom_vjp(evaluate: Callable[..., Array]) -> Callable[..., Array]:
 
 # `jit` makes an eager call one compiled program. Under an outer `jit`, XLA inlines it and
 # eliminates unused gradients.
-@partial(jax.jit, static_argnames=("axis", "forward_mode", "rule"))
+@partial(jax.jit, static_argnames=("axis", "forward_mode", "rule", "uniform"))
 def apply_piecewise_linear(
     x: Any,
     slopes: Any,
@@ -106,10 +108,12 @@ def apply_piecewise_linear(
     axis: int,
     forward_mode: bool,
     rule: DerivativeRule | None = None,
+    uniform: bool = False,
 ) -> Array:
     """Validates the table shapes against `x` and evaluates f.
 
     `intercepts=None` means zero. `rule` replaces ∂f/∂x, and requires `intercepts=None`.
+    `uniform` declares that the breakpoints are equidistant.
     """
     assert rule is None or intercepts is None
     x = as_floating(x)
@@ -134,7 +138,7 @@ def apply_piecewise_linear(
         x = match_sharding(x, *map(make_dummy_column, tables))
         evaluate = _build_function(rule, generic.scale_by_comparison)
         return evaluate(x, slopes, intercepts, breakpoints)
-    evaluate = _build_function(rule, scale_by_interval)
+    evaluate = _build_function(rule, _scale_uniform if uniform else scale_by_interval)
     if forward_mode:
         return evaluate(x, slopes, intercepts, breakpoints)
     return _add_custom_vjp(evaluate)(*require_reverse_mode((x, slopes, intercepts, breakpoints)))

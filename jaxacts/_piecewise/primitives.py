@@ -32,17 +32,40 @@ _sum_p = Primitive("sum_by_interval")
 
 
 def scale_by_interval(
-    x: Array, breakpoints: Array, u: Array, table: Array, *, dtype: DTypeLike, role: Role = "other"
+    x: Array,
+    breakpoints: Array,
+    u: Array,
+    table: Array,
+    *,
+    dtype: DTypeLike,
+    role: Role = "other",
+    uniform: bool = False,
 ) -> Array:
-    """Returns `u * table[interval of x]` in `dtype`. If `role` is "input", `0 * ±inf` is 0."""
-    return _scale_p.bind(x, breakpoints, u, table, dtype=dtype, role=role)
+    """Returns `u * table[interval of x]` in `dtype`. If `role` is "input", `0 * ±inf` is 0.
+
+    `uniform` declares that the breakpoints are equidistant, which affects only the speed.
+    """
+    return _scale_p.bind(x, breakpoints, u, table, dtype=dtype, role=role, uniform=uniform)
 
 
 def sum_by_interval(
-    x: Array, breakpoints: Array, u: Array, v: Array, *, axes: Axes, role: Role = "other"
+    x: Array,
+    breakpoints: Array,
+    u: Array,
+    v: Array,
+    *,
+    axes: Axes,
+    role: Role = "other",
+    uniform: bool = False,
 ) -> Array:
     """Returns the table of `Σ u * v` in `breakpoints.dtype`, with size 1 along `axes`."""
-    return _sum_p.bind(x, breakpoints, u, v, axes=axes, role=role)
+    return _sum_p.bind(x, breakpoints, u, v, axes=axes, role=role, uniform=uniform)
+
+
+def _is_long(implementation: ModuleType, breakpoints: Array, uniform: bool) -> bool:
+    if uniform:
+        return breakpoints.shape[-1] >= implementation.MAX_COMPARED_UNIFORM_COUNT  # type: ignore[no-any-return]
+    return breakpoints.shape[-1] >= intervals.MAX_COMPARED_INTERVAL_COUNT
 
 
 def evaluate_scale(
@@ -52,14 +75,23 @@ def evaluate_scale(
     u: Array,
     table: Array,
     *,
+    role: Role,
+    dtype: DTypeLike,
     shard_count: int,
-    **params: Any,
+    uniform: bool = False,
 ) -> Array:
-    """Computes `scale_by_interval` with `implementation`, or by binary search for a long table."""
+    """Computes `scale_by_interval` with `implementation`, with a gather for a long table."""
     x, u, *_ = jnp.broadcast_arrays(x, u, make_dummy_column(breakpoints), make_dummy_column(table))
-    if intervals.needs_search(breakpoints):
-        return generic.scale_by_search(x, breakpoints, u, table, **params)
-    return implementation.scale(x, breakpoints, u, table, shard_count=shard_count, **params)
+    if not _is_long(implementation, breakpoints, uniform):
+        return implementation.scale(
+            x, breakpoints, u, table, role=role, dtype=dtype, shard_count=shard_count
+        )
+    indices = intervals.find_indices(x.astype(table.dtype), breakpoints, uniform)
+    (entries,) = implementation.gather(
+        [table], intervals.compute_row_offsets(table.shape) + indices
+    )
+    outer_columns = [table[..., 0], table[..., -1]] if role == "input" else None
+    return generic.multiply_entries(entries, u, outer_columns).astype(dtype)
 
 
 def evaluate_sum(
@@ -70,18 +102,23 @@ def evaluate_sum(
     v: Array,
     *,
     axes: Axes,
-    **params: Any,
+    role: Role,
+    shard_count: int,
+    uniform: bool = False,
 ) -> Array:
-    """Computes `sum_by_interval` with `implementation`, or with a scatter for a long table."""
+    """Computes `sum_by_interval` with `implementation`, with a scatter for a long table."""
     x, u, v, _ = jnp.broadcast_arrays(x, u, v, make_dummy_column(breakpoints))
-    if intervals.needs_search(breakpoints):
-        interleave = implementation.INTERLEAVE_SCATTER
-        return generic.sum_by_scatter(x, breakpoints, u, v, axes, interleave=interleave)
-    return implementation.sum_by_interval(x, breakpoints, u, v, axes=axes, **params)
+    if not _is_long(implementation, breakpoints, uniform):
+        return implementation.sum_by_interval(
+            x, breakpoints, u, v, axes=axes, role=role, shard_count=shard_count
+        )
+    return generic.sum_by_scatter(
+        implementation.scatter, [x, u, v], breakpoints, axes, shard_count, uniform
+    )
 
 
 def _make_dummy_scale(
-    x: Array, breakpoints: Array, u: Array, table: Array, *, dtype: DTypeLike, role: Role
+    x: Array, breakpoints: Array, u: Array, table: Array, *, dtype: DTypeLike, **_: Any
 ) -> Array:
     return make_dummy_broadcast(
         dtype, x, make_dummy_column(breakpoints), u, make_dummy_column(table)
@@ -89,31 +126,41 @@ def _make_dummy_scale(
 
 
 def _make_dummy_sum(
-    x: Array, breakpoints: Array, u: Array, v: Array, *, axes: Axes, role: Role
+    x: Array, breakpoints: Array, u: Array, v: Array, *, axes: Axes, **_: Any
 ) -> Array:
     return make_dummy_sums([x, u, v], breakpoints, axes, breakpoints.shape[-1] + 1)
 
 
 def _transpose_scale(
-    cotangent: Any, x: Array, breakpoints: Array, u: Any, table: Any, *, role: Role, **_: Any
+    cotangent: Any,
+    x: Array,
+    breakpoints: Array,
+    u: Any,
+    table: Any,
+    *,
+    role: Role,
+    uniform: bool,
+    **_: Any,
 ) -> list[Any]:
     cotangent = ad.instantiate_zeros(cotangent)
     if ad.is_undefined_primal(u):
         du = scale_by_interval(
-            x, breakpoints, cotangent, table, dtype=u.aval.dtype, role="cotangent"
+            x, breakpoints, cotangent, table, dtype=u.aval.dtype, role="cotangent", uniform=uniform
         )
         return [None, None, unbroadcast(u, du), None]
     axes = intervals.find_shared_axes(breakpoints.shape, table.aval.shape)
-    dtable = sum_by_interval(x, breakpoints, u, cotangent, axes=axes, role=role)
+    dtable = sum_by_interval(x, breakpoints, u, cotangent, axes=axes, role=role, uniform=uniform)
     return [None, None, None, unbroadcast(table, dtable)]
 
 
 def _transpose_sum(
-    cotangent: Any, x: Array, breakpoints: Array, u: Any, v: Any, **_: Any
+    cotangent: Any, x: Array, breakpoints: Array, u: Any, v: Any, *, uniform: bool, **_: Any
 ) -> list[Any]:
     linear, constant = (u, v) if ad.is_undefined_primal(u) else (v, u)
     table = ad.instantiate_zeros(cotangent)
-    scaled = scale_by_interval(x, breakpoints, constant, table, dtype=linear.aval.dtype)
+    scaled = scale_by_interval(
+        x, breakpoints, constant, table, dtype=linear.aval.dtype, uniform=uniform
+    )
     scaled = unbroadcast(linear, scaled)
     return [None, None, scaled, None] if linear is u else [None, None, None, scaled]
 

@@ -1,8 +1,9 @@
-"""Creates the activation for each site, and describes it."""
+"""Chooses, creates, checks and describes the activation of each site."""
 
+import dataclasses
 import fnmatch
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -10,36 +11,84 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxacts import _registry
-from jaxacts._activations.base import Function
+from jaxacts._activations import spline
+from jaxacts._activations.base import ElementwiseDefinition, Function
 from jaxacts._pytree import ActivationPytree, build_activation
+from jaxacts._validation import is_layer
 from jaxacts.rewrite.channels import find_channel_axis
 from jaxacts.rewrite.sites import ActivationSite, LocatedSite
 
+type Replacement = str | Function | ActivationPytree | None
 type ActivationChoice = (
-    str | Mapping[str, str | None] | Callable[[ActivationSite], str | None] | None
+    Replacement | Mapping[str, Replacement] | Callable[[ActivationSite], Replacement]
 )
 
-_ORIGINAL = "original"
-_EXACT_IN_MRELU = ("relu", "leaky_relu")
+ORIGINAL = "original"
+# At the weights' learning rate, a spline overfits small tables. docs/results.md has the runs.
+DEFAULT_REPLACEMENT = f"spline:base={ORIGINAL}:coefficient_scale=0.25"
 _ERROR_POINTS = np.linspace(-8, 8, 1600, dtype=np.float32)
 
 
 def choose_activations(
     choice: ActivationChoice, sites: Sequence[ActivationSite]
-) -> list[str | None]:
+) -> list[Replacement]:
+    """Returns the replacement of each site."""
     if isinstance(choice, Mapping):
-        matches = [[p for p in choice if fnmatch.fnmatchcase(site.name, p)] for site in sites]
+        matches = [
+            [p for p in choice if p == site.name or fnmatch.fnmatchcase(site.name, p)]
+            for site in sites
+        ]
         if unused := choice.keys() - {pattern for patterns in matches for pattern in patterns}:
             names = ", ".join(site.name for site in sites[:20])
             raise ValueError(
                 f"activation has patterns {sorted(unused)} that match none of {names}."
             )
         return [choice[patterns[0]] if patterns else None for patterns in matches]
-    is_chooser = callable(choice) and not isinstance(choice, ActivationPytree)
-    return [choice(site) if is_chooser else choice for site in sites]  # type: ignore[misc,operator]
+    if _is_plain_function(choice):
+        # It is a function of the site if it returns a replacement for each, and else of an array.
+        try:
+            return [_check_type(choice(site)) for site in sites]  # type: ignore[arg-type,misc,operator]
+        except Exception as error:
+            if not _maps_arrays(choice, sites[0]):  # type: ignore[arg-type]
+                error.add_note(
+                    "As activation=, a function must map a site to its replacement, or an array "
+                    "to an array of the same shape."
+                )
+                raise
+    return [choice] * len(sites)  # type: ignore[list-item]
+
+
+def _is_plain_function(value: Any) -> bool:
+    """Whether `value` is callable, and has no parameters that would be frozen in a copy."""
+    has_arrays = any(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(value))
+    is_module = is_layer(value) or isinstance(value, ActivationPytree)
+    return callable(value) and not (has_arrays or is_module)
+
+
+def _check_type(value: Any) -> Replacement:
+    if not (isinstance(value, str | ActivationPytree | None) or _is_plain_function(value)):
+        raise TypeError(
+            "activation must be a string such as 'mrelu', a plain function, a result of "
+            f"create_activation or None, got {type(value).__name__}."
+        )
+    return value  # type: ignore[no-any-return]
+
+
+def _maps_arrays(function: Function, site: ActivationSite) -> bool:
+    try:
+        y = jax.eval_shape(lambda x: function(x), jax.ShapeDtypeStruct(site.shape, site.dtype))
+    except Exception:  # A function of a site can raise any error for an array.
+        return False
+    return isinstance(y, jax.ShapeDtypeStruct) and y.shape == site.shape
 
 
 def check_replacement(name: str, activation: Any, initial: ActivationPytree) -> None:
+    """Raises unless `activation` can take the position of `initial` at the site `name`."""
+    if not callable(activation):
+        raise TypeError(
+            f"activations[{name!r}] must be an activation, got {type(activation).__name__}. "
+            "Restore a checkpoint with a target."
+        )
     actual, expected = (
         {
             jax.tree_util.keystr(path[-1:], simple=True): np.shape(leaf)
@@ -47,45 +96,59 @@ def check_replacement(name: str, activation: Any, initial: ActivationPytree) -> 
         }
         for tree in (activation, initial)
     )
-    if not callable(activation):
-        raise TypeError(
-            f"activations[{name!r}] must be an activation, got "
-            f"{type(activation).__name__}. Restore a checkpoint with a target."
-        )
     # Any other callable pytree can take an activation's position.
     if isinstance(activation, ActivationPytree) and actual != expected:
-        raise ValueError(f"activations[{name!r}] has shapes {actual}, expected {expected}.")
+        message = f"activations[{name!r}] has shapes {actual}, expected {expected}."
+        if spline.COEFFICIENTS in expected:
+            message += (
+                " For activations from the default of jaxacts 0.2.0, pass activation=lambda site: "
+                "'mrelu:like=original' if site.function in ('relu', 'leaky_relu') else "
+                "'corrected:base=original'."
+            )
+        raise ValueError(message)
 
 
 def create_replacement(
-    site: LocatedSite, text: str | None, per_channel: bool
+    site: LocatedSite, choice: Replacement, per_channel: bool
 ) -> tuple[ActivationPytree, float]:
-    """Returns the activation `text` for `site`, and its largest difference from it on [-8, 8]."""
-    if text is None:
-        is_exact = site.site.function in _EXACT_IN_MRELU
-        text = f"mrelu:like={_ORIGINAL}" if is_exact else f"corrected:base={_ORIGINAL}"
-    if not isinstance(text, str):
-        raise TypeError(f"activation must be a string such as 'mrelu' or None, got {text!r}.")
+    """Returns the activation for `site`, and its largest difference from it on [-8, 8]."""
+    choice = DEFAULT_REPLACEMENT if choice is None else _check_type(choice)
+    if isinstance(choice, str):
+        activation, error = _create_from_text(site, choice, per_channel)
+    else:
+        if not isinstance(choice, ActivationPytree):
+            choice = ActivationPytree({}, "Elementwise", ElementwiseDefinition(choice))  # type: ignore[arg-type]
+        activation, error = _adapt_activation(site, choice, per_channel)
+    # Each site gets separate buffers, so that all of them can be donated.
+    stack_shape = site.site.stack_shape[len(activation.stack_shape) :]
+    stacked = jax.tree.map(
+        lambda leaf: jnp.array(np.broadcast_to(leaf, (*stack_shape, *leaf.shape))), activation
+    )
+    return stacked, error
+
+
+def _get_channel_axis(site: LocatedSite, description: str, axis: int | None = None) -> int:
+    if any(node.name == "shard_map" for node in site.candidate.nodes[-1].iterate_ancestors()):
+        raise ValueError(
+            f"{site.site.name} is inside shard_map, where its channels may be sharded, so "
+            f"{description} cannot depend on the channel. Use one that all channels share."
+        )
+    axis = find_channel_axis(site) if axis is None else axis
+    if not -len(site.site.shape) <= axis < len(site.site.shape):
+        raise ValueError(f"{site.site.name} has shape {site.site.shape}, and no axis {axis}.")
+    return axis
+
+
+def _create_from_text(
+    site: LocatedSite, text: str, per_channel: bool
+) -> tuple[ActivationPytree, float]:
     name, options = _registry.parse(text)
     per_channel = options.get("per_channel", per_channel)
     axis, channel_count = options.get("axis", -1), None
     if per_channel or _registry.is_bipolar(name) or "groups" in options:
-        if any(node.name == "shard_map" for node in site.candidate.nodes[-1].iterate_ancestors()):
-            raise ValueError(
-                f"{site.site.name} is inside shard_map, where its channels may be sharded, so "
-                f"{text!r} cannot depend on the channel. Use an activation that all channels share."
-            )
-        axis = options["axis"] if "axis" in options else find_channel_axis(site)
-        if not -len(site.site.shape) <= axis < len(site.site.shape):
-            raise ValueError(f"{site.site.name} has shape {site.site.shape}, and no axis {axis}.")
+        axis = _get_channel_axis(site, repr(text), options.get("axis"))
         channel_count = site.site.shape[axis] if per_channel else None
-    activation, error = _create_activation(text, site.candidate.function, axis, channel_count)
-    # Each site gets separate buffers, so that all of them can be donated.
-    stacked = jax.tree.map(
-        lambda leaf: jnp.array(np.broadcast_to(leaf, (*site.site.stack_shape, *leaf.shape))),
-        activation,
-    )
-    return stacked, error
+    return _create_activation(text, site.candidate.function, axis, channel_count)
 
 
 @lru_cache(maxsize=256)
@@ -93,22 +156,64 @@ def _create_activation(
     text: str, original: Function, axis: int, channel_count: int | None
 ) -> tuple[ActivationPytree, float]:
     name, options = _registry.parse(text)
-    options = {key: original if value == _ORIGINAL else value for key, value in options.items()}
-    accepted = _registry.list_options(name)
+    options = {key: original if value == ORIGINAL else value for key, value in options.items()}
+    is_original = name.removeprefix(_registry.BIPOLAR_PREFIX) == ORIGINAL
+    name = name.replace(ORIGINAL, "identity") if is_original else name
+    accepted = _registry.list_options(name, options)
     # With `forward_mode`, the new function supports `jvp` as the old one does.
     defaults = {"axis": axis, "forward_mode": True}
     options = {key: value for key, value in defaults.items() if key in accepted} | options
-    with jax.core.eval_context():
+
+    def build(options: dict[str, Any], channel_count: int | None) -> ActivationPytree:
         activation = build_activation(name, options, channel_count)
-        # Two channels per group cover both halves of a bipolar activation.
-        shared = build_activation(name, _drop_channel_options(options), None)
-        x = np.stack([_ERROR_POINTS] * 2 * options.get("groups", 1), axis=-1)
-        error = jax.jit(lambda shared, x: jnp.abs(shared(x) - original(x)).max())(shared, x)
-    return jax.tree.map(np.asarray, activation), float(error)
+        fields = {"definition": ElementwiseDefinition(original)} if is_original else {}
+        return dataclasses.replace(activation, **fields)  # type: ignore[arg-type]
+
+    with jax.core.eval_context():
+        # All channels have the same initial values.
+        shared = build({key: v for key, v in options.items() if key != "per_channel"}, None)
+        activation = jax.tree.map(np.asarray, build(options, channel_count))
+    return activation, _measure_error(shared, original)
 
 
-def _drop_channel_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in options.items() if k not in ("axis", "axis_name", "per_channel")}
+def _adapt_activation(
+    site: LocatedSite, activation: ActivationPytree, per_channel: bool
+) -> tuple[ActivationPytree, float]:
+    """Returns `activation` with the channel axis of `site`, and its difference from `site`."""
+    name, stack_shape = site.site.name, activation.stack_shape
+    if stack_shape not in ((), site.site.stack_shape):
+        raise ValueError(
+            f"The activation for {name} is a stack of shape {stack_shape}, but the site has stack "
+            f"shape {site.site.stack_shape}. Select one: jax.tree.map(lambda a: a[0], activation)."
+        )
+    activation = dataclasses.replace(jax.device_get(activation), forward_mode=True)
+    layers = [jax.tree.map(lambda a, i=i: a[i], activation) for i in np.ndindex(stack_shape)]
+    expands = per_channel and bool(activation.parameters) and activation.num_channels is None
+    if expands or activation.is_bipolar or activation.num_channels is not None:
+        activation = activation.with_axis(_get_channel_axis(site, activation.kind))
+    if expands:
+        count = site.site.shape[activation.axis]
+        params = {k: v[..., None, :].repeat(count, -2) for k, v in activation.parameters.items()}
+        activation = dataclasses.replace(activation, parameters=params, num_channels=count)
+    first = jax.tree.map(lambda leaf: leaf[(0,) * len(stack_shape)], activation)
+    y = jax.eval_shape(first, jax.ShapeDtypeStruct(site.site.shape, site.site.dtype))
+    if getattr(y, "shape", None) != site.site.shape:
+        raise ValueError(
+            f"The activation for {name} must keep the shape {site.site.shape}, got {y}."
+        )
+    return activation, max(_measure_error(layer, site.candidate.function) for layer in layers)
+
+
+def _measure_error(activation: ActivationPytree, original: Function) -> float:
+    # Two channels cover both halves of a bipolar activation.
+    x = np.stack([_ERROR_POINTS] * (activation.num_channels or 2), axis=-1)
+    with jax.core.eval_context():
+        return float(_compute_error(activation.with_axis(-1), original, x))
+
+
+@partial(jax.jit, static_argnums=1)
+def _compute_error(activation: ActivationPytree, original: Function, x: jax.Array) -> jax.Array:
+    return jnp.abs(activation(x) - original(x)).max()
 
 
 def format_table(rows: Sequence[tuple[LocatedSite, ActivationPytree, float]]) -> str:

@@ -14,12 +14,18 @@ from jaxacts._piecewise import cpu, generic, gpu, intervals, primitives, registr
 from tests import reference
 from tests.reference import PARTITION_2, assert_close, normal
 
+
+def sum_by_scatter(implementation, x, breakpoints, u, v, axes):
+    return generic.sum_by_scatter(implementation.scatter, [x, u, v], breakpoints, axes, 1)
+
+
 IMPLEMENTATIONS = {
     module.__name__.rpartition(".")[2]: module for module in registration.IMPLEMENTATIONS.values()
 }
 SUM_FUNCTIONS = {
-    "scatter": generic.sum_by_scatter,
-    "interleaved": partial(generic.sum_by_scatter, interleave=True),
+    "scatter": partial(sum_by_scatter, generic),
+    "interleaved": partial(sum_by_scatter, gpu),
+    "chunked": partial(sum_by_scatter, cpu),
     **{
         name: partial(primitives.evaluate_sum, module, role="input", shard_count=1)
         for name, module in IMPLEMENTATIONS.items()
@@ -293,12 +299,33 @@ def test_lowering_calls_registered_implementation_up_to_64_intervals(
     assert sum_mock.call_count == call_count
 
 
-@pytest.mark.parametrize(("implementation", "interleave"), [(cpu, False), (gpu, True)])
-def test_scatter_is_interleaved_on_gpu_only(implementation, interleave):
-    x, breakpoints = np.ones(3, np.float32), np.arange(64, dtype=np.float32)[None]
-    with mock.patch.object(generic, "sum_by_scatter") as scatter_mock:
-        primitives.evaluate_sum(implementation, x, breakpoints, x, x, axes=(0,))
-    assert scatter_mock.call_args.kwargs == {"interleave": interleave}
+@pytest.mark.parametrize(("implementation", "expected"), [(cpu, 1), (gpu, 5)])
+def test_adjacent_elements_update_different_copies_on_gpu_only(implementation, expected):
+    x, breakpoints = np.ones(1 << 16, np.float32), np.arange(64, dtype=np.float32)[None]
+    jaxpr = jax.make_jaxpr(lambda: sum_by_scatter(implementation, x, breakpoints, x, x, (0,)))()
+    (scatter,) = (equation for equation in jaxpr.eqns if equation.primitive.name == "scatter-add")
+    program = jaxpr.jaxpr.replace(outvars=[scatter.invars[1]])
+    (indices,) = jax.core.eval_jaxpr(program, jaxpr.consts)
+    assert np.unique(indices[:32]).size == expected
+
+
+@parametrize_implementations
+@pytest.mark.parametrize("interval_count", [30, 258])
+def test_uniform_intervals_match_searchsorted(implementation, interval_count):
+    bounds = np.float32([[-3, 3], [0.1, 0.7], [-1e4, 5], [2, 2]])
+    breakpoints = np.linspace(*bounds.T, interval_count - 1, axis=1, dtype=np.float32)
+    nonzero = np.where(breakpoints == 0, 1, breakpoints)  # XLA flushes subnormal numbers
+    neighbors = [np.nextafter(nonzero, np.float32(limit)) for limit in (-np.inf, np.inf)]
+    x = np.concatenate([np.tile(SPECIAL_VALUES, (4, 1)), breakpoints, *neighbors], 1)
+    expected = np.stack(list(map(partial(np.searchsorted, side="right"), breakpoints, x)))
+    options = {"role": "other", "shard_count": 1, "uniform": True}
+    arguments = x, breakpoints[:, None], np.ones_like(x)
+    scale = partial(primitives.evaluate_scale, implementation, dtype=np.float32, **options)
+    indices = np.arange(interval_count, dtype=np.float32)[None, None]
+    np.testing.assert_array_equal(jax.jit(scale)(*arguments, indices), expected)
+    count = partial(primitives.evaluate_sum, implementation, axes=(1,), **options)
+    histograms = [np.bincount(row, minlength=interval_count) for row in expected]
+    np.testing.assert_array_equal(jax.jit(count)(*arguments, np.ones_like(x))[:, 0], histograms)
 
 
 def test_vjp_residuals_are_only_x_in_its_dtype_and_tables():

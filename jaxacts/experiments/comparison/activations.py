@@ -46,5 +46,4 @@ def check_name(name: str) -> None:
 
 def _is_learnable(activation: Activation) -> bool:
     """A layer that is not from jaxacts may have parameters, depending on its input."""
-    layer = activation.layer
-    return isinstance(layer, linen.Learnable) or not isinstance(layer, linen.Activation)
+    return activation.is_learnable or not isinstance(activation.layer, linen.Activation)

@@ -17,9 +17,10 @@ type Factory = Callable[..., nn.Module]
 
 # The trainer's numeric options, and the layers to which each applies.
 _MULTIPLIERS: dict[str, Callable[[nn.Module], bool]] = {
-    "lr_scale": lambda layer: isinstance(layer, linen.Learnable),
+    "lr_scale": lambda layer: isinstance(layer, linen.Learnable) or _has_learnable_scale(layer),
     "total_variation": lambda layer: isinstance(layer, linen.MReLU),
     "jumps": lambda layer: type(layer) is linen.MReLU,  # Its subclasses are continuous.
+    "roughness": lambda layer: isinstance(layer, linen.Spline),
 }
 CUSTOM_SCOPE = "custom_activation"
 ORIGINAL = "original"  # The activation of a model as it was written.
@@ -56,6 +57,7 @@ class Activation:
         lr_scale: The learning rate of its parameters, as a multiple of the weights'.
         total_variation: The weight of ``penalties.total_variation`` in the objective.
         jumps: The weight of ``penalties.jumps``.
+        roughness: The weight of ``penalties.roughness``.
         gated: Whether it gates a second projection in the built-in transformer.
         text: Its string for ``rewrite``, without the trainer's options; None if it is custom.
     """
@@ -68,6 +70,7 @@ class Activation:
     jumps: float = 0.0
     gated: bool = False
     text: str | None = None
+    roughness: float = 0.0
 
     @classmethod
     def parse(cls, text: str, original: str | None = None) -> Self:
@@ -82,7 +85,7 @@ class Activation:
                 raise ValueError(
                     f"{text} needs an unedited or built-in model, which has an original activation."
                 )
-            name = original if original and name == ORIGINAL else name
+            given_name, name = name, original if original and name == ORIGINAL else name
             gated = options.pop("gated", False)
             if not isinstance(gated, bool):
                 raise ValueError(f"gated must be true or false, got {gated!r}.")
@@ -91,8 +94,9 @@ class Activation:
                     f"In {text}, omit axis=0 and axis_name: axis 0 is the batch, which the "
                     "trainer shards."
                 )
-            layer = _create_inner_layer(catalog.linen_factory(name))
-            multipliers = _pop_multipliers(name, layer, options)
+            scale_options = {"learn_scale": options.get("learn_scale") is True}
+            *_, layer = layers = _create_layers(catalog.linen_factory(name, **scale_options))
+            multipliers = _pop_multipliers(name, layers, options)
             calibrated = options.get("calibrated") is True
             if isinstance(layer, linen.PWLU) and isinstance(options.get("calibrated"), bool):
                 del options["calibrated"]  # Its bounds are always parameters.
@@ -106,7 +110,7 @@ class Activation:
                 calibrated,
                 **multipliers,
                 gated=gated,
-                text=":".join([name, *settings]),
+                text=":".join([given_name, *settings]),
             )
         except ValueError as error:
             raise UserError(str(error)) from error
@@ -125,8 +129,7 @@ class Activation:
             create_layer = functools.partial(
                 _create_custom_layer, functools.partial(factory, **keywords)
             )
-            layer = _create_inner_layer(create_layer)
-            multipliers: Any = _pop_multipliers(name, layer, options)
+            multipliers: Any = _pop_multipliers(name, _create_layers(create_layer), options)
         except TypeError as error:
             raise UserError(
                 f"Cannot create the custom activation {text}: {error}. Its factory must create a "
@@ -139,8 +142,13 @@ class Activation:
 
     @property
     def layer(self) -> Any:
-        """An unbound instance of the layer that holds the parameters."""
-        return _create_inner_layer(self.factory)
+        """An unbound instance of the layer, without wrappers such as ``Bipolar``."""
+        return _create_layers(self.factory)[-1]
+
+    @property
+    def is_learnable(self) -> bool:
+        """Whether it has a jaxacts layer with parameters."""
+        return any(map(_MULTIPLIERS["lr_scale"], _create_layers(self.factory)))
 
     @property
     def is_custom(self) -> bool:
@@ -156,6 +164,8 @@ class Activation:
             total += self.total_variation * penalties.total_variation(params)
         if self.jumps:
             total += self.jumps * penalties.jumps(params, self.layer.breakpoints)
+        if self.roughness:
+            total += self.roughness * penalties.roughness(params)
         return total
 
 
@@ -169,21 +179,30 @@ def _create_custom_layer(factory: Factory, **module_options: Any) -> nn.Module:
     return CustomActivation(factory(parent=None), **module_options)
 
 
-def _create_inner_layer(factory: Factory) -> nn.Module:
+def _create_layers(factory: Factory) -> list[nn.Module]:
+    """Returns jaxacts's wrappers, the outermost first, and then the layer inside them."""
     layer = factory(parent=None)
-    layer = layer.custom_activation if isinstance(layer, CustomActivation) else layer
-    return layer.layer if isinstance(layer, linen.Bipolar) else layer
+    layers = [layer.custom_activation if isinstance(layer, CustomActivation) else layer]
+    while isinstance(layers[-1], linen.Bipolar | linen.Scaled):
+        layers.append(layers[-1].layer)
+    return layers
 
 
-def _pop_multipliers(name: str, layer: nn.Module, options: dict[str, Any]) -> dict[str, float]:
+def _has_learnable_scale(layer: nn.Module) -> bool:
+    return isinstance(layer, linen.Scaled) and layer.learn_scale
+
+
+def _pop_multipliers(
+    name: str, layers: list[nn.Module], options: dict[str, Any]
+) -> dict[str, float]:
     multipliers = {}
     for option in list(options):
         closest = find_closest(option, _MULTIPLIERS, cutoff=0.8)
-        if closest is None:
+        if closest is None or option == "learn_scale":
             continue
         if option != closest:
             raise ValueError(f"{name} has no option {option!r}. Did you mean {closest!r}?")
-        if not _MULTIPLIERS[option](layer):
+        if not any(map(_MULTIPLIERS[option], layers)):
             raise ValueError(f"{name} has no parameters to which {option} applies.")
         multipliers[option] = options.pop(option)
         _validate_multiplier(option, multipliers[option])

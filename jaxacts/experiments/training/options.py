@@ -8,7 +8,6 @@ import jax
 import optax
 import tyro
 
-from jaxacts import linen
 from jaxacts.experiments import data as datasets
 from jaxacts.experiments.data.text import PYTHON_CORPUS
 from jaxacts.experiments.errors import UserError
@@ -220,7 +219,7 @@ class Experiment(TrainingOptions):
 
     def build_model(self, activation: Activation, num_classes: int) -> Network:
         """Returns the Linen network, with a layer of ``activation`` at each call site."""
-        use_remat = self.remat and isinstance(activation.layer, linen.Learnable)
+        use_remat = self.remat and activation.is_learnable
         if activation.gated and not self.is_text:
             raise UserError(f"gated=true applies to --model gpt, got {self.model}.")
         fields = {"depth": self.depth, "gated": activation.gated} if self.is_text else {}

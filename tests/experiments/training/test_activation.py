@@ -62,7 +62,7 @@ def test_training_reduces_loss_for_every_activation(text):
 
 def test_per_channel_slopes_are_displayed_as_channel_mean():
     params = {"act1": {"activation_slopes": np.float32([[0, 1], [1, 2]])}, "conv": {"bias": 0}}
-    assert describe_activations(Activation.parse("mrelu:breakpoints=0"), params) == [
+    assert describe_activations(Activation.parse("mrelu:breakpoints=0"), {"params": params}) == [
         "Learned slopes around 0 (the mean over channels):",
         "  act1   0.500   1.500",
     ]

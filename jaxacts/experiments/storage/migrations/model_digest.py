@@ -26,6 +26,8 @@ _ADDED_FIELDS = {
     "groups": linen.Rational,
     "jump_half_width": linen.MReLU,
     "jump_relative_half_width": linen.MReLU,
+    "max_slope": linen.MReLU,
+    "min_slope": linen.MReLU,
 }
 _MAX_DEPTH = 3  # Levels of nested closures, partials and dataclasses.
 _FORMERLY_JITTED = jaxacts.apl, jaxacts.prelu, jaxacts.rational, jaxacts.rrelu

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxacts import calibration, linen, rewrite
+from jaxacts._pytree import StatefulActivationPytree
 from jaxacts.experiments.errors import UserError
 from jaxacts.experiments.training.activation import Activation
 from jaxacts.experiments.training.adapters import modes
@@ -19,6 +20,8 @@ from jaxacts.rewrite.api import Selector
 
 # The entry of params that holds the new parameters, by site name.
 ACTIVATIONS_KEY = "replaced_activations"
+# The collection that holds their calibrated bounds, by site name.
+STATE_KEY = "replaced_activation_state"
 # Folded into a key, so that the model's own random numbers do not depend on the activation.
 _KEY_OFFSET = 2**30
 
@@ -68,21 +71,24 @@ class RewrittenAdapter(ModelAdapter):
                 name: self._init_custom_layer(self.sites[name], keys)
                 for name, keys in self._split_keys(key).items()
             }
-        return _insert_activations(self.base.init(key, x), params)
+        return _insert_activations(self.base.init(key, x), params, _get_states(self._initial))
 
     def predict(self, variables: Variables, x: Any) -> Any:
         variables, activations = self._extract_activations(variables, None)
         return self._function(activations, variables, x, None)
 
     def apply_training(self, variables: Variables, x: Any, key: jax.Array) -> TrainingOutput:
+        own_state = {STATE_KEY: variables[STATE_KEY]} if STATE_KEY in variables else {}
         variables, activations = self._extract_activations(variables, key)
-        return self._function(activations, variables, x, key)  # type: ignore[no-any-return]
+        output: TrainingOutput = self._function(activations, variables, x, key)
+        return output._replace(state=output.state | own_state)
 
     def calibrate(self, variables: Variables, x: Any, key: jax.Array) -> Variables:
         variables, activations = self._extract_activations(variables, None)
         batches = [(variables, x, key)]
         activations = calibration.calibrate(self._function, batches, variables=activations)
-        return _insert_activations(variables, {k: v.parameters for k, v in activations.items()})
+        params = {name: activation.parameters for name, activation in activations.items()}
+        return _insert_activations(variables, params, _get_states(activations))
 
     def observe(self, variables: Variables, x: Any) -> dict[str, calibration.Observation]:
         if not self._activation.text:
@@ -103,8 +109,8 @@ class RewrittenAdapter(ModelAdapter):
         self, variables: Variables, key: jax.Array | None
     ) -> tuple[Variables, dict[str, Any]]:
         """Returns the base's variables, and a callable pytree for each site."""
-        params = dict(variables.get("params", {}))
-        by_site = params.pop(ACTIVATIONS_KEY, {})
+        variables, params = dict(variables), dict(variables.get("params", {}))
+        by_site, states = params.pop(ACTIVATIONS_KEY, {}), variables.pop(STATE_KEY, {})
         is_random = not self._activation.text or isinstance(self._activation.layer, linen.RReLU)
         keys = self._split_keys(key) if is_random and key is not None else {}
 
@@ -112,7 +118,8 @@ class RewrittenAdapter(ModelAdapter):
             site_params = by_site.get(name, {})
             if not self._activation.text:
                 return Partial(self._apply_custom_layer, site_params, keys.get(name))
-            layer = dataclasses.replace(self._initial[name], parameters=site_params)
+            state = {"state": states[name]} if states else {}
+            layer = dataclasses.replace(self._initial[name], parameters=site_params, **state)
             return Partial(_apply_with_key, layer, keys[name]) if keys else layer
 
         return {**variables, "params": params}, {name: bind_site(name) for name in self.sites}
@@ -147,8 +154,13 @@ def _apply_with_key(layer: Callable[..., jax.Array], key: jax.Array, x: jax.Arra
     return layer(x, key=key)
 
 
-def _insert_activations(variables: Variables, by_site: Variables) -> Variables:
+def _get_states(activations: Mapping[str, Any]) -> Variables:
+    return {k: v.state for k, v in activations.items() if isinstance(v, StatefulActivationPytree)}
+
+
+def _insert_activations(variables: Variables, by_site: Variables, states: Variables) -> Variables:
     # Without parameters, the tree stays the model's own, which a user's optimizer may rely on.
     if not (by_site := {name: params for name, params in by_site.items() if params}):
         return variables
-    return {**variables, "params": {**variables.get("params", {}), ACTIVATIONS_KEY: by_site}}
+    params = {**variables.get("params", {}), ACTIVATIONS_KEY: by_site}
+    return {**variables, "params": params, **({STATE_KEY: states} if states else {})}

@@ -1,17 +1,24 @@
 """The lines that a run prints."""
 
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
 from jaxacts import linen, optim
-from jaxacts._activations.mrelu import BREAKPOINTS_DIVISOR
+from jaxacts._activations.continuous_mrelu import ContinuousMReLUParameterization
+from jaxacts._activations.mrelu import BREAKPOINTS_DIVISOR, MReLUParameterization
+from jaxacts._activations.spline import BOUNDS, SplineParameterization
 from jaxacts.experiments.tasks import Metric
 from jaxacts.experiments.training.activation import Activation
 from jaxacts.experiments.training.adapters import Variables
 from jaxacts.experiments.training.epoch_metrics import EpochMetrics
 from jaxacts.experiments.training.options import RunSettings
 from jaxacts.experiments.training.trainer import Trainer
+
+_POINT_COUNT = 9
 
 
 def describe_run(settings: RunSettings, trainer: Trainer) -> str:
@@ -40,22 +47,40 @@ def describe_epoch(metrics: EpochMetrics, trainer: Trainer) -> str:
     )
 
 
-def describe_activations(activation: Activation, params: Variables) -> list[str]:
+def describe_activations(activation: Activation, variables: Variables) -> list[str]:
     """Returns a heading for each activation parameter's name, and its values in each layer."""
-    is_activation_param = traverse_util.flatten_dict(optim.activation_mask(params))
-    layers_by_name: dict[str, dict[str, np.ndarray]] = {}
-    for path, value in sorted(traverse_util.flatten_dict(params).items()):
-        if is_activation_param[path] and path[-1] != BREAKPOINTS_DIVISOR:
-            layers_by_name.setdefault(path[-1], {})[path[0]] = np.asarray(value)
+    params = traverse_util.flatten_dict(variables["params"])
+    is_activation_param = traverse_util.flatten_dict(optim.activation_mask(variables["params"]))
+    arrays = params | traverse_util.flatten_dict(variables.get(linen.STATE_COLLECTION, {}))
+    layers_by_heading: dict[str, dict[str, np.ndarray]] = {}
+    for path in sorted(arrays):
+        if is_activation_param.get(path, True) and path[-1] != BREAKPOINTS_DIVISOR:
+            siblings = {key[-1]: value for key, value in arrays.items() if key[:-1] == path[:-1]}
+            heading, values = _describe_parameter(activation.layer, path[-1], siblings)
+            layers_by_heading.setdefault(heading, {})[path[0]] = np.asarray(values)
     lines = []
-    for name, layers in layers_by_name.items():
-        note = ""
-        if isinstance(activation.layer, linen.MReLU) and not activation.calibrated:
-            note += " around " + ", ".join(f"{x:g}" for x in activation.layer.breakpoints)
-        if any(value.ndim > 1 for value in layers.values()):
-            note += " (the mean over channels)"
-        lines.append(f"Learned {name.removeprefix('activation_').replace('_', ' ')}{note}:")
+    for heading, layers in layers_by_heading.items():
+        is_per_channel = any(value.ndim > 1 for value in layers.values())
+        lines.append(f"Learned {heading}{' (the mean over channels)' * is_per_channel}:")
         for layer, value in layers.items():
             numbers = "".join(f" {x:7.3f}" for x in np.atleast_2d(value).mean(axis=0))
             lines.append(f"  {layer:{max(map(len, layers))}}{numbers}")
     return lines
+
+
+def _describe_parameter(layer: Any, name: str, arrays: Variables) -> tuple[str, Any]:
+    """Returns a heading for the parameter `name` among a layer's `arrays`, and values to print."""
+    heading = name.removeprefix("activation_").replace("_", " ")
+    definition = getattr(layer, "parameterization", None)
+    if definition is None or name != definition.trainable_names[0]:
+        return heading, arrays[name]
+    if isinstance(definition, SplineParameterization):
+        points = np.linspace(*np.asarray(arrays.get(BOUNDS, definition.bounds)), _POINT_COUNT)
+        heading = f"function at {_POINT_COUNT} even steps between its bounds"
+        heading += "" if definition.calibrated else ", {:g} and {:g}".format(*definition.bounds)
+        return heading, definition.compute_curves(arrays, jnp.float32(points))
+    if isinstance(definition, MReLUParameterization) and not definition.calibrated:
+        heading += " around " + ", ".join(f"{x:g}" for x in definition.breakpoints)
+    if isinstance(definition, ContinuousMReLUParameterization):
+        return heading, definition.compute_slopes(arrays)
+    return heading, arrays[name]

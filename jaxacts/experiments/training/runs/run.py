@@ -77,7 +77,7 @@ def train(
                 trainer, state, history, directory, checkpoints, console, on_epoch
             )
 
-    for line in display.describe_activations(activation, state.variables["params"]):
+    for line in display.describe_activations(activation, state.variables):
         console.print(line)
     metric = trainer.task.metric
     value = metric.format_value(history[-1].test_metric)
