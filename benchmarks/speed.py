@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import jax
 import tyro
 
-from benchmarks import accelerator, family, operation, tables, training, workers
+from benchmarks import accelerator, family, operation, splines, tables, training, workers
 from benchmarks.cases import BENCHMARK_CASES, BenchmarkCase
 from benchmarks.timing import Measurements
 from benchmarks.workers import Job
@@ -23,7 +23,7 @@ from jaxacts.experiments.training import Experiment
 MODEL_NAMES = ("nin", "resnet18")
 TRAINING_BATCH_SIZE = 64
 PAGE_FAULT_CASES = ("default", "per channel", "forward")
-Part = Literal["operation", "family", "training", "workloads", "pytorch", "epochs"]
+Part = Literal["operation", "family", "splines", "training", "workloads", "pytorch", "epochs"]
 GPU_PARTS = {"workloads", "pytorch", "epochs"}
 
 
@@ -37,7 +37,7 @@ class TableRow(NamedTuple):
 class Benchmark:
     """Prints Markdown tables of timings."""
 
-    parts: tuple[Part, ...] = ("operation", "family", "training")
+    parts: tuple[Part, ...] = ("operation", "family", "splines", "training")
     """The tables to generate. workloads, pytorch and epochs need a GPU."""
     cases: tuple[str, ...] = ()
     """Names of the cases, activations, models or workloads to run. The default is all of them."""
@@ -62,6 +62,7 @@ class Benchmark:
         row_generators = {
             "operation": self._generate_operation_rows,
             "family": self._generate_family_rows,
+            "splines": self._generate_spline_rows,
             "training": self._generate_training_rows,
             "workloads": self._generate_workload_rows,
             "pytorch": self._generate_pytorch_rows,
@@ -83,7 +84,8 @@ class Benchmark:
                 self._write_table(part, "\n".join(lines), measurements_by_row)
 
     def _validate_options(self) -> None:
-        names = {*(case.name for case in BENCHMARK_CASES), *family.NAMES, *MODEL_NAMES, *WORKLOADS}
+        cases = (*BENCHMARK_CASES, *splines.CASES)
+        names = {*(case.name for case in cases), *family.NAMES, *MODEL_NAMES, *WORKLOADS}
         if unknown := set(self.cases) - names:
             raise SystemExit(f"Unknown --cases {sorted(unknown)}. Expected any of {sorted(names)}.")
         if self.rounds < 1:
@@ -131,6 +133,12 @@ class Benchmark:
             yield TableRow(
                 name, job, partial(tables.format_family_row, name, family.count_intervals(name))
             )
+
+    def _generate_spline_rows(self) -> Iterator[TableRow]:
+        for case in splines.CASES:
+            if self._is_selected(case.name):
+                job = Job(partial(splines.build_timed_functions, case), 2 * self.rounds)
+                yield TableRow(case.name, job, partial(tables.format_spline_row, case.name))
 
     def _generate_training_rows(self) -> Iterator[TableRow]:
         for model in filter(self._is_selected, MODEL_NAMES):

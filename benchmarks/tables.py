@@ -18,6 +18,7 @@ COLUMNS = {
         "torch.compile", "BReLU", "compile s", "scratch ÷ x",
     ),
     "family": ("activation", "intervals", "function ms", "function", "Linen", "NNX"),
+    "splines": ("case", "spline ms", "spline", "plain", "pwlu", "plain ÷ spline"),
     "training": (
         "model", "activation", "images/s", "time", "memory MB", "memory", "compile s", "compile",
     ),
@@ -61,6 +62,12 @@ def format_family_row(name: str, interval_count: int | None, measurements: Measu
     ratios = (_format_time_ratio(measurements, key, "MReLU") for key in COLUMNS["family"][3:])
     milliseconds = _format_milliseconds(measurements["function"])
     return format_row([f"`{name}`", interval_count or "–", milliseconds, *ratios])
+
+
+def format_spline_row(name: str, measurements: Measurements) -> str:
+    ratios = (_format_time_ratio(measurements, key, "ReLU") for key in COLUMNS["splines"][2:-1])
+    speedup = _format_time_ratio(measurements, "plain", "spline")
+    return format_row([name, _format_milliseconds(measurements["spline"]), *ratios, speedup])
 
 
 def format_training_rows(model: str, image_count: int, measurements: Measurements) -> str:

@@ -245,10 +245,12 @@ def _list_workloads() -> list[Workload]:
         *(Workload("backward", f"{n} intervals", interval_count=n) for n in (2, 16, 32, 64)),
         Workload("backward", "16 intervals", interval_count=16, per_channel=True),
         *(Workload("norm", name, activation=name) for name in ("grelu", "apl", "pwlu")),
+        Workload("norm", "pwlu of 48 intervals", activation="pwlu:intervals=48"),
         Workload("norm", "grelu", activation="grelu", per_channel=True),
         token_workload("transformer", "corrected", activation="corrected"),
         token_workload("transformer", "spline", activation="spline"),
         token_workload("transformer", "spline", activation="spline", per_channel=True),
+        token_workload("transformer", "spline, 8 devices", activation="spline", device_count=8),
         token_workload("transformer", "spline of 17 knots", activation="spline:knots=17"),
         token_workload("transformer", "spline of 257 knots", activation="spline:knots=257"),
     ]

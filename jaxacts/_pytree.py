@@ -49,8 +49,12 @@ class ActivationPytree:
         return np.shape(arrays[0])[: -1 if self.num_channels is None else -2] if arrays else ()
 
     @property
-    def is_bipolar(self) -> bool:
-        return self.bipolar is not None or isinstance(self.definition, BReLUDefinition)
+    def channel_axis(self) -> int:
+        return (self.get_bipolar() or self).axis
+
+    def get_bipolar(self) -> BReLUDefinition | None:
+        """Returns the options of the sign flip, if there is one."""
+        return self.definition if isinstance(self.definition, BReLUDefinition) else self.bipolar
 
     def with_axis(self, axis: int) -> Self:
         """Returns this activation for an input whose channels are along `axis`, on one device."""
@@ -144,9 +148,9 @@ def build_activation(
     common = {key: given.get(key, value) for key, value in _registry.LEARNABLE_DEFAULTS.items()}
     num_channels = _registry.resolve_num_channels(given, num_channels)
 
-    def initialize_params(parameterization: Parameterization, *args: Any) -> dict[str, Array]:
+    def initialize_params(parameterization: Parameterization, **options: Any) -> dict[str, Array]:
         declarations = _parameters.declare_params(
-            parameterization, num_channels, *args, param_dtype=common["param_dtype"]
+            parameterization, num_channels, param_dtype=common["param_dtype"], **options
         )
         return {key: declarations[key].initialize(None) for key in parameterization.trainable_names}
 
@@ -163,7 +167,9 @@ def build_activation(
     parameterization = entry.definition_class(
         *entry.args, **{key: value for key, value in kwargs.items() if key not in common}
     )
-    params |= initialize_params(parameterization, common["like"], common["slope_init"])
+    params |= initialize_params(
+        parameterization, like=common["like"], slope_init=common["slope_init"]
+    )
     fields |= {key: common[key] for key in ("axis", "forward_mode")}
     fields |= {"definition": parameterization}
     fields |= {"num_channels": parameterization.get_row_count(num_channels)}

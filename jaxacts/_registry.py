@@ -235,7 +235,9 @@ def _validate_option(
         if key == "base" and value in ENTRIES and ENTRIES[value].layer_name == "Elementwise":
             return ENTRIES[value].args[0]
         require(key == "like", "the name of a plain function, such as gelu")
-        return create_function(value)
+        function = PicklablePartial(create_function(value))
+        function.__name__ = value  # type: ignore[attr-defined]
+        return function
     if key in ("like", "slope_init", "base"):
         require(value is None or callable(value), "a function")
     elif key == "param_dtype":

@@ -17,6 +17,4 @@ def format_suggestion(name: str, choices: Collection[str]) -> str:
     """
     closest = find_closest(name, choices)
     hint = f"Did you mean {closest!r}? " if closest else ""
-    return (
-        f"{hint}Expected one of: {', '.join(choices)}." if choices else "There are no valid values."
-    )
+    return f"{hint}Expected one of: {', '.join(choices)}."

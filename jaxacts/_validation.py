@@ -157,7 +157,9 @@ def check_plain_function(value: object, name: str) -> None:
 
 def validate_integer(value: Any, name: str, minimum: int, maximum: int) -> int:
     value = make_hashable(value)
-    if isinstance(value, bool) or not (isinstance(value, Integral) and minimum <= value <= maximum):
+    if isinstance(value, bool) or not (
+        isinstance(value, Integral) and minimum <= int(value) <= maximum
+    ):
         raise ValueError(f"{name} must be an integer from {minimum} to {maximum:,}, got {value!r}.")
     return int(value)
 

@@ -21,6 +21,8 @@ from jaxacts._introspection.base import Adapter, Path, as_args, format_path, ite
 
 __all__ = ["Histogram", "Observation", "calibrate", "describe", "observe"]
 
+_DESCRIBED_KNOT_COUNT = 7  # All of a spline's knots would not fit on a line.
+
 
 @dataclasses.dataclass
 class Observation:
@@ -104,8 +106,11 @@ def describe(observations: Mapping[str, Observation]) -> str:
         inputs = observation.inputs
         lines.append(f"{name}: mean {inputs.mean:.3g}, standard deviation {inputs.std:.3g}")
         if (breakpoints := observation.breakpoints()).size:
+            if isinstance(observation.parameterization, SplineParameterization):
+                breakpoints = np.linspace(breakpoints[0], breakpoints[-1], _DESCRIBED_KNOT_COUNT)
+            fractions = np.diff(inputs.share_below(breakpoints), prepend=0, append=1)
             lines.append("  from    " + "".join(f"{b:>9.3g}" for b in (-np.inf, *breakpoints)))
-            lines.append("  fraction" + "".join(f"{f:>9.1%}" for f in observation.shares()))
+            lines.append("  fraction" + "".join(f"{f:>9.1%}" for f in fractions))
     return "\n".join(lines)
 
 

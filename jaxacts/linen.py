@@ -366,7 +366,9 @@ class Corrected(MReLU):
     @property
     def parameterization(self) -> Parameterization:
         return continuous_mrelu.CorrectedParameterization(
-            *(self.breakpoints, self.calibrated, self.base),
+            self.breakpoints,
+            self.calibrated,
+            base=self.base,
             min_slope=self.min_slope,
             max_slope=self.max_slope,
         )

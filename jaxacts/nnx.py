@@ -398,7 +398,7 @@ class Corrected(MReLU):
         **options: Unpack[LearnableOptions],
     ) -> None:
         parameterization = continuous_mrelu.CorrectedParameterization(
-            breakpoints, calibrated, base, min_slope=min_slope, max_slope=max_slope
+            breakpoints, calibrated, base=base, min_slope=min_slope, max_slope=max_slope
         )
         Learnable.__init__(self, parameterization, **options)
 

@@ -53,12 +53,15 @@ def roughness(coefficients: Any) -> Array:
 def total_variation(slopes: Any) -> Array:
     """Σ |k[i + 1] - k[i]|, which favors few distinct slopes.
 
+    The slopes of a spline are the differences of its adjacent coefficients.
+
     Examples:
         >>> float(total_variation(jnp.array([0.0, 0.25, 1.0, 0.5])))
         1.5
     """
-    tables = _iterate_slopes(slopes, _MRELU_NAMES + _CONTINUOUS_NAMES)
-    return sum((_compute_mean_l1_norm(jnp.diff(table)) for table, _ in tables), jnp.zeros(()))
+    tables = [table for table, _ in _iterate_slopes(slopes, _MRELU_NAMES + _CONTINUOUS_NAMES)]
+    tables += [jnp.diff(table) for table, _ in _iterate_slopes(slopes, _SPLINE_NAMES)]
+    return sum((_compute_mean_l1_norm(jnp.diff(table)) for table in tables), jnp.zeros(()))
 
 
 def jumps(slopes: Any, breakpoints: Table = mrelu.DEFAULT_BREAKPOINTS) -> Array:
@@ -111,7 +114,7 @@ def _group_layers(tree: Any, argument: str, names: tuple[str, ...]) -> dict[str,
 
 def _iterate_slopes(tree: Any, names: tuple[str, ...]) -> Iterator[tuple[Array, Table | None]]:
     """Yields each parameter with one of these names, and its breakpoints if `tree` stores them."""
-    layers = _group_layers(tree, "slopes", _MRELU_NAMES + _CONTINUOUS_NAMES)
+    layers = _group_layers(tree, "slopes", _MRELU_NAMES + _CONTINUOUS_NAMES + _SPLINE_NAMES)
     static_breakpoints = {
         _get_layer_key(path): values
         for adapter in _introspection.get_active_adapters()

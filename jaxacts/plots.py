@@ -53,10 +53,8 @@ def activation(
     if isinstance(fn, ActivationPytree):
         fn = fn.with_axis(-1)
         if fn.num_channels is not None:
-            unflipped = dataclasses.replace(fn, bipolar=None)
-            _draw_channels(
-                ax, x, np.transpose(unflipped(np.tile(np.float32(x)[:, None], fn.num_channels)))
-            )
+            inputs = jnp.tile(jnp.float32(x)[:, None], fn.num_channels)
+            _draw_channels(ax, x, np.transpose(dataclasses.replace(fn, bipolar=None)(inputs)))
             _style_axes(ax, limits)
             return ax
     y, pullback = jax.vjp(fn, jnp.asarray(np.stack([x, x], 1), jnp.float32))

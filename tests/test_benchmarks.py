@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from benchmarks import baselines, hlo, operation, speed, workers
+import jaxacts
+from benchmarks import baselines, hlo, operation, speed, splines, workers
 from benchmarks.cases import BenchmarkCase
 from benchmarks.timing import TimedFunction
 from benchmarks.workloads import WORKLOADS, build_program
@@ -26,6 +27,13 @@ def test_baseline_matches_reference_mrelu(baseline, per_channel):
     expected_arrays = reference.piecewise(x, slopes, axis=1, cotangent=cotangent)[:3]
     for actual, expected in zip((y, *gradients), expected_arrays, strict=True):
         reference.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("shape", [(9,), (4, 9)])
+def test_plain_spline_matches_jaxacts_between_the_bounds(shape):
+    x, coefficients = reference.normal((20, 4)), reference.normal(shape, 1)
+    expected = jaxacts.spline(x, coefficients, (-splines.BOUND, splines.BOUND), base=None)
+    reference.assert_close(jax.jit(splines.evaluate_plain_spline)(x, coefficients), expected)
 
 
 @pytest.mark.parametrize("worker_count", [0, 2])

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import jaxacts
 import jaxacts.nnx
-from jaxacts import calibration, linen, penalties
+from jaxacts import calibration, catalog, linen, optim, penalties
+from jaxacts._pytree import build_activation
 from tests.reference import PARTITION_2, assert_close, normal
 
 KEY = jax.random.key(0)
@@ -255,3 +256,36 @@ def test_equal_jitted_modules_are_observed_separately():
     model = nn.Sequential([nn.jit(linen.MReLU)() for _ in range(3)])
     observations = calibration.observe(model, [ALL], variables=model.init(KEY, ALL))
     assert list(observations) == ["layers_0", "layers_1", "layers_2"]
+
+
+@pytest.mark.parametrize("interface", ["linen", "nnx", "pytree"])
+@pytest.mark.parametrize("limits", [{}, {"min_slope": 0}], ids=["free", "monotone"])
+def test_spline_bounds_are_calibrated_and_stored_outside_the_parameters(interface, limits):
+    x = 2 + normal((500, 3), scale=0.3)
+    options = {"base": "tanh", "like": "elu", "bounds": (-1, 5), "calibrated": True, **limits}
+    if interface == "linen":
+        layer = catalog.linen_factory("spline", per_channel=True, **options)()
+        variables = layer.init(jax.random.key(0), x)
+        calibrated = calibration.calibrate(layer, [x], variables=variables)
+        expected, actual = (layer.apply(v, x) for v in (variables, calibrated))
+        params, state = calibrated["params"], calibrated["calibration"]
+        with pytest.raises(ValueError, match="collection 'calibration'"):
+            layer.apply({"params": params}, x)
+        with pytest.raises(ValueError, match="calibrated=False"):
+            layer.clone(calibrated=False).apply(calibrated, x)
+    elif interface == "nnx":
+        layer = catalog.nnx_layer("spline", num_channels=3, **options)
+        calibrated = calibration.calibrate(layer, [x])
+        expected, actual = layer(x), calibrated(x)
+        params, state = nnx.state(calibrated, nnx.Param, jaxacts.nnx.Calibration)
+    else:
+        layer = build_activation("spline", options, 3)
+        calibrated = calibration.calibrate(layer, [x])
+        expected, actual = layer(x), calibrated(x)
+        params, state = calibrated.parameters, calibrated.state
+        assert not any(jax.tree.leaves(optim.decay_mask(calibrated)))
+        gradient = jax.grad(lambda activation: activation(x).sum())(calibrated)
+        assert not gradient.state["activation_spline_bounds"].any()
+    assert list(params) == ["activation_calibrated_coefficients"]
+    assert_close(*jax.tree.leaves(state), [0, x.mean() + 5 * x.std()], 0.01)
+    assert_close(actual, expected, 1e-3)

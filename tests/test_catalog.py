@@ -40,7 +40,7 @@ def test_gain(name, options, expected):
     [
         ("mrleu", "Did you mean 'mrelu'"),
         ("mrelu:partitoin=2", "Did you mean 'partition'"),
-        ("relu:per_channel=true", "There are no valid values"),
+        ("relu:per_channel=true", "relu has no option 'per_channel'"),
         ("mrelu:partition=7", r"one of \(1, 2, 3, 4, 5, 6\)"),
         ("mrelu:per_channel=no", "true or false"),
         ("mrelu:per_channel", "option=value"),

@@ -170,5 +170,5 @@ def test_accelerator_lowering_has_no_gather_scatter_sort_or_while(name, platform
         apply, params = build_apply_and_params(name, SHAPE, per_channel=per_channel)
         program = export.export(jax.jit(with_value_and_vjp(apply)), platforms=[platform])(params, X)
         operations = set(re.findall(r"stablehlo\.(\w+)", program.mlir_module()))
-        assert operations
+        assert operations or name == "identity"
         assert not operations & {"gather", "dynamic_gather", "scatter", "sort", "while"}

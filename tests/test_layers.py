@@ -241,3 +241,16 @@ assert not {"flax.nnx", "matplotlib", "jaxacts.experiments"} & sys.modules.keys(
 def test_invalid_learnable_option_is_rejected_at_construction(library, options):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))} must be a f"):
         library.MReLU(**options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"{name}:like=tanh" for name in ("acon", "prelu", "star_relu")),
+        "mrelu:breakpoints=0:like=tanh",
+        "continuous_mrelu:like=abs:min_slope=1",
+    ],
+)
+def test_degenerate_fit_is_rejected(text):
+    with pytest.raises(ValueError, match=r"cannot be fitted to like=(tanh|abs)"):
+        jaxacts.create_activation(text)

@@ -70,3 +70,8 @@ def test_jumps_reject_unsorted_breakpoints_or_give_nan_if_traced():
     with pytest.raises(ValueError, match="increasing"):
         penalties.jumps(slopes, breakpoints)
     assert jnp.isnan(jax.jit(penalties.jumps)(slopes, breakpoints))
+
+
+def test_slope_penalties_accept_a_spline():
+    params = {"act": {"activation_coefficients": np.float32([0, 0, 1, 3, 3])}}
+    assert (penalties.total_variation(params), penalties.jumps(params)) == (1 + 1 + 2, 0)

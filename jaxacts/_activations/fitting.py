@@ -1,6 +1,7 @@
 """Least-squares fits in NumPy, for the initial values of parameters."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -21,8 +22,9 @@ def leaky_relu(points: np.ndarray) -> np.ndarray:
 
 
 def get_function_name(function: object) -> str:
-    function = getattr(function, "func", function)
-    return getattr(function, "__name__", None) or getattr(function, "kind", repr(function))
+    while isinstance(function, partial) and not hasattr(function, "__name__"):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def as_target(like: Callable[[jax.Array], jax.Array], name: str = "like") -> Target:

@@ -2,15 +2,15 @@
 
 On piece i, which is [i, i + 1), a spline of degree d is a polynomial in `t = position - i` that
 depends on the window `table[..., i : i + d + 1]`. The first and last windows must be constant,
-because positions outside the pieces are clamped. NaN is in the first piece.
+because positions outside the pieces are clamped.
 
-A short table is read with selects, which fuse with adjacent operations on an accelerator and need
-no atomic additions. A long one is read with a gather, whose cost does not depend on its length.
+The portable implementation uses selects and masked sums, whose cost grows with the table's length.
+The other one computes each position's index, for a gather and a scatter.
 """
 
 import math
 from collections.abc import Sequence
-from functools import cache, partial, reduce
+from functools import cache, reduce
 from types import ModuleType
 
 import jax.numpy as jnp
@@ -21,65 +21,77 @@ from jaxacts._piecewise import intervals
 from jaxacts._piecewise.intervals import Axes
 
 
-def evaluate_by_selects(position: Array, table: Array, degree: int, order: int) -> list[Array]:
-    """Returns the derivatives of orders 0 to `order`. It is the reference implementation."""
-    window = intervals.get_columns(table)
-    t, steps = _bisect(position, len(window) - degree)
-    for stride, is_upper in steps:
-        lower, upper = window[: stride + degree], window[stride:]
-        window = [*map(partial(jnp.where, is_upper), upper, lower), *lower[len(upper) :]]
-    monomials = _convert_to_monomials(window)
-    return [_evaluate_polynomial(_differentiate(monomials, m), t) for m in range(order + 1)]
+def evaluate_by_selects(position: Array, table: Array, degree: int, order: int) -> Array:
+    """Returns the derivative of this `order`. It is the reference implementation."""
+    window, t = intervals.get_columns(table), _clamp(position, table.shape[-1] - degree)
+    for bit in reversed(range((len(window) - degree - 1).bit_length())):
+        is_upper, lower, upper = t >= 1 << bit, window[: (1 << bit) + degree], window[1 << bit :]
+        window = [jnp.where(is_upper, *pair) for pair in zip(upper, lower, strict=False)]
+        window += lower[len(upper) :]
+        t = jnp.where(is_upper, t - (1 << bit), t)
+    return _evaluate_polynomial(_differentiate(_convert_to_monomials(window), order), t)
 
 
 def evaluate_by_gather(
     implementation: ModuleType, position: Array, table: Array, degree: int, order: int
-) -> list[Array]:
+) -> Array:
     """Returns the result of `evaluate_by_selects`."""
     count = table.shape[-1] - degree
     piece, t = _find_piece(position, count)
     monomials = _convert_to_monomials([table[..., j : j + count] for j in range(degree + 1)])
     indices = intervals.compute_row_offsets(monomials[0].shape) + piece
-    # Each order has its own tables. XLA would materialize a gather that two of them share.
-    return [
-        _evaluate_polynomial(implementation.gather(_differentiate(monomials, m), indices), t)
-        for m in range(order + 1)
-    ]
+    return _evaluate_polynomial(implementation.gather(_differentiate(monomials, order), indices), t)
 
 
-def sum_by_selects(
+def sum_by_basis(
     implementation: ModuleType,
     arrays: Sequence[Array],
-    table: Array,
+    length: int,
     degree: int,
     axes: Axes,
     shard_count: int,
 ) -> Array:
-    """The transpose of `evaluate_by_selects`. `arrays` are the position and the cotangents."""
+    """The transpose of `evaluate_by_selects`. `arrays` are the position and the cotangents.
+
+    Each sum evaluates its own basis function. On a GPU, XLA would materialize the weights of a
+    window, because it counts their cost once for every sum that selects one.
+    """
 
     def compute_terms(arrays: Sequence[Array], columns: list[Array]) -> list[Array]:
         position, *cotangents = arrays
-        t, steps = _bisect(position, len(columns) - degree)
-        moments = _compute_moments(t, cotangents, degree)
-        terms = [_combine(row, moments) for row in _get_basis(degree)]
-        for stride, is_upper in reversed(steps):
-            zeros = [-0.0] * stride  # The additive identity, which a compiler can fold.
-            terms = list(map(partial(jnp.where, is_upper), [*zeros, *terms], [*terms, *zeros]))
-        return terms[: len(columns)]
+        position = _clamp(position, length - degree)
+        offsets = (position - (j - (degree - 1) / 2) for j in range(length))
+        return [
+            reduce(jnp.add, (v * _evaluate_basis(u, degree, m) for m, v in enumerate(cotangents)))
+            for u in offsets
+        ]
 
+    table = jnp.zeros((1,) * arrays[0].ndim + (length,), arrays[0].dtype)
     return implementation.sum_terms(compute_terms, arrays, table, axes, shard_count)
+
+
+def _evaluate_basis(offset: Array, degree: int, order: int) -> Array:
+    """Returns a derivative of the basis function that is centered at 0, from truncated powers."""
+    distance, power, total = jnp.abs(offset), degree - order, jnp.zeros_like(offset)
+    for index in range(degree // 2 + 1 if power >= 0 else 0):
+        gap = (degree + 1) / 2 - index - distance
+        # Only the highest derivative has jumps. A knot belongs to the piece on its right.
+        term = jnp.maximum(gap, 0) ** power if power else (gap > 0) | ((gap == 0) & (offset < 0))
+        weight = (-1) ** index * math.comb(degree + 1, index) / math.factorial(power)
+        total += weight * term.astype(offset.dtype)
+    return jnp.where(offset < 0, total, -total) if order % 2 else total
 
 
 def sum_by_scatter(
     implementation: ModuleType,
     arrays: Sequence[Array],
-    table: Array,
+    length: int,
     degree: int,
     axes: Axes,
     shard_count: int,
 ) -> Array:
-    """Returns the result of `sum_by_selects`, with one vector addition per element."""
-    count = table.shape[-1] - degree
+    """Returns the result of `sum_by_basis`, with one vector addition per element."""
+    count = length - degree
 
     def compute_updates(arrays: Sequence[Array]) -> tuple[Array, Array]:
         position, *cotangents = arrays
@@ -103,24 +115,15 @@ def sum_by_scatter(
 
 
 def _clamp(position: Array, piece_count: int) -> Array:
-    position = jnp.where(position < 0, 0, position)
-    return jnp.where(position > piece_count - 1, piece_count - 1, position)
+    # With selects, XLA would materialize their masks on a GPU.
+    return jnp.clip(position, 0, piece_count - 1)
 
 
 def _find_piece(position: Array, piece_count: int) -> tuple[Array, Array]:
     """Returns each position's piece and its `t`."""
     position = _clamp(position, piece_count)
     piece = jnp.floor(position)
-    return jnp.where(piece > 0, piece, 0).astype(np.int32), position - piece
-
-
-def _bisect(position: Array, piece_count: int) -> tuple[Array, list[tuple[int, Array]]]:
-    """Returns `t`, and each bit of the piece's index with its value, the highest first."""
-    t, steps = _clamp(position, piece_count), []
-    for bit in reversed(range((piece_count - 1).bit_length())):
-        steps.append((1 << bit, t >= 1 << bit))
-        t = jnp.where(steps[-1][1], t - (1 << bit), t)
-    return t, steps
+    return intervals.round_to_index(piece, piece_count), position - piece
 
 
 @cache

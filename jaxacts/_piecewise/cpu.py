@@ -25,8 +25,7 @@ from jaxacts._piecewise.generic import TermsFunction, UpdatesFunction
 from jaxacts._piecewise.intervals import Axes, Role
 from jaxacts._validation import promote_to_float32
 
-MAX_COMPARED_UNIFORM_COUNT = 22
-
+_MAX_COMPARED_UNIFORM_LENGTH = 22
 # Largest `x.size` per interval for which a scatter costs less than a reduction's fixed overhead.
 _MAX_SCATTERED_SIZE_PER_INTERVAL = 512
 # Below this `x.size` or row count, transposing a table costs more than its strided loads.
@@ -160,6 +159,13 @@ def sum_terms(
         sum_rows = partial(_sum_strips if use_strips else _sum_blocks, compute_terms)
         sums = layout.reduce_rows(sum_rows, arrays, table, group, shard_count)
     return jnp.moveaxis(sums, 0, -1).sum(axes, keepdims=True)
+
+
+def prefers_indexing(length: int, size: int) -> bool:
+    """See `generic.prefers_indexing`."""
+    return (
+        length > _MAX_COMPARED_UNIFORM_LENGTH or size <= _MAX_SCATTERED_SIZE_PER_INTERVAL * length
+    )
 
 
 def gather(tables: Sequence[Array], indices: Array) -> list[Array]:

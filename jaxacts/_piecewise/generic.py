@@ -1,7 +1,7 @@
 """The portable implementation, for any platform, mesh and symbolic shape. It never reshapes `x`.
 
 An implementation is a module in `registration.IMPLEMENTATIONS` that defines or imports `scale`,
-`sum_by_interval`, `sum_terms`, `gather`, `scatter` and `MAX_COMPARED_UNIFORM_COUNT`. `x`, `u` and
+`sum_by_interval`, `sum_terms`, `gather`, `scatter` and `prefers_indexing`. `x`, `u` and
 `v` have one shape, and their dtypes may be narrower than the tables' dtype, in which all arithmetic
 is done. `shard_count` is the number of devices over which XLA may partition them after lowering.
 `scale` and `sum_by_interval` are called only for short tables, and `gather` and `scatter` for long.
@@ -23,11 +23,8 @@ type TermsFunction = Callable[[Sequence[Array], list[Array]], list[Array]]
 # Maps arrays, elementwise, to table indices and the updates to add there, which have a last axis.
 type UpdatesFunction = Callable[[Sequence[Array]], tuple[Array, Array]]
 
-# The longest table on uniform knots that is read with comparisons, rather than at a computed index.
-MAX_COMPARED_UNIFORM_COUNT = intervals.MAX_COMPARED_INTERVAL_COUNT
-
 # A scatter adds sequentially, so its rounding error grows with the number of terms in an entry.
-_MAX_SCATTER_TERM_COUNT = 1 << 14
+MAX_SCATTER_TERM_COUNT = 1 << 14
 
 
 def scale(
@@ -113,6 +110,11 @@ def multiply_entries(entries: Array, u: Array, columns: list[Array] | None) -> A
     return entries * u
 
 
+def prefers_indexing(length: int, size: int) -> bool:
+    """Whether `size` elements use `gather` and `scatter` for a table on uniform knots."""
+    return length > intervals.MAX_COMPARED_INTERVAL_COUNT
+
+
 def gather(tables: Sequence[Array], indices: Array) -> list[Array]:
     """Returns the entries of each flattened table at `indices`."""
     return [intervals.gather_entries(table, indices) for table in tables]
@@ -138,9 +140,9 @@ def scatter(
     summed_shape = [size if axis in axes else 1 for axis, size in enumerate(indices.shape)]
     table_shape = (*kept_shape, length)
     table_size = math.prod(table_shape)
-    copy_count = math.prod(summed_shape) // _MAX_SCATTER_TERM_COUNT + 1
+    copy_count = math.prod(summed_shape) // MAX_SCATTER_TERM_COUNT + 1
     term_index = intervals.compute_row_offsets((*summed_shape, 1))
-    copy_index = term_index // (1 if interleave else _MAX_SCATTER_TERM_COUNT) % copy_count
+    copy_index = term_index // (1 if interleave else MAX_SCATTER_TERM_COUNT) % copy_count
     indices += copy_index * table_size + intervals.compute_row_offsets(table_shape)
     bins = jnp.zeros((copy_count * table_size, updates.shape[-1]), updates.dtype)
     bins = bins.at[indices].add(updates, mode="promise_in_bounds", wrap_negative_indices=False)

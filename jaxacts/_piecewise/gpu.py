@@ -26,7 +26,6 @@ from jaxacts._piecewise.generic import TermsFunction
 from jaxacts._piecewise.intervals import Axes, Role
 from jaxacts._validation import promote_to_float32
 
-MAX_COMPARED_UNIFORM_COUNT = generic.MAX_COMPARED_UNIFORM_COUNT
 gather = generic.gather
 scatter = partial(generic.scatter, interleave=True)
 
@@ -37,6 +36,9 @@ _MAX_SUMS_PER_KERNEL = 32  # above this, XLA materializes the terms of each sum
 # XLA from emitting a column reduction, whose shared memory fits only two sums.
 _STRIP_SHAPES = ((16, 2, 8), (8, 2, 8), (8, 2, 4), (4, 2, 4), (4, 2, 2), (2, 2, 2))
 _MIN_THREAD_COUNT = 1 << 15
+_MAX_COMPARED_UNIFORM_LENGTH = 22
+# From this size, `scatter` has a copy of the table for each thread of a warp.
+_MIN_SCATTERED_SIZE = _MIN_ROW_LENGTH * generic.MAX_SCATTER_TERM_COUNT
 
 
 def scale(
@@ -118,6 +120,12 @@ def sum_terms(
     # prevents that, but causes an all-gather if the channel axis is sharded.
     indices = lax.optimization_barrier(list(np.arange(len(sums), dtype=np.int32)))
     return jnp.stack([lax.dynamic_index_in_dim(sums, i, keepdims=False) for i in indices], -1)
+
+
+def prefers_indexing(length: int, size: int) -> bool:
+    """See `generic.prefers_indexing`."""
+    is_uncontended = size >= _MIN_SCATTERED_SIZE and length > _MAX_COMPARED_UNIFORM_LENGTH
+    return is_uncontended or generic.prefers_indexing(length, size)
 
 
 def _group_summed_axes(shape: tuple[int, ...], axes: Axes) -> tuple[Axes, Axes]:

@@ -17,6 +17,7 @@ type Role = Literal["input", "cotangent", "other"]
 
 # Up to this count, comparisons are faster than a binary search, whose loads do not vectorize.
 MAX_COMPARED_INTERVAL_COUNT = 64
+_MAX_BITCAST_INDEX = 1 << 22
 
 
 def search_indices(x: Array, breakpoints: Array) -> Array:
@@ -39,15 +40,24 @@ def find_indices(x: Array, breakpoints: Array, uniform: bool) -> Array:
     if uniform:
         # Comparing with the nearest breakpoint makes the result independent of rounding errors.
         first, last, count = breakpoints[..., 0], breakpoints[..., -1], breakpoints.shape[-1] - 1
-        position = (x - first) * (count / (last - first)) + 0.5
+        position = (x - first) * (count / (last - first))
         position = jnp.where(position < count, position, count)
-        nearest = jnp.where(position > 0, position, 0).astype(jnp.int32)
+        nearest = round_to_index(jnp.where(position > 0, position, 0), count)
         breakpoint = gather_entries(breakpoints, compute_row_offsets(breakpoints.shape) + nearest)
         return jnp.where(x < breakpoint, nearest, nearest + 1)
     if breakpoints.shape[-1] >= MAX_COMPARED_INTERVAL_COUNT:
         return search_indices(x, breakpoints)
     counts = (jnp.where(x < b, 0, 1).astype(jnp.int32) for b in get_columns(breakpoints))
     return sum(counts, jnp.zeros_like(x, jnp.int32))
+
+
+def round_to_index(values: Array, limit: int) -> Array:
+    """Rounds `values`, which are from 0 to `limit`, to int32. NaN gives any non-negative index."""
+    if limit >= _MAX_BITCAST_INDEX:
+        return jnp.rint(values).astype(jnp.int32)
+    # The sum's mantissa is the index. A conversion saturates, which a CPU does not vectorize.
+    bits = jax.lax.bitcast_convert_type(values.astype(jnp.float32) + 2.0**23, jnp.int32)
+    return bits & (_MAX_BITCAST_INDEX - 1)
 
 
 def _to_sortable_integers(values: Array) -> Array:

@@ -62,10 +62,11 @@ def sum_by_interval(
     return _sum_p.bind(x, breakpoints, u, v, axes=axes, role=role, uniform=uniform)
 
 
-def _is_long(implementation: ModuleType, breakpoints: Array, uniform: bool) -> bool:
-    if uniform:
-        return breakpoints.shape[-1] >= implementation.MAX_COMPARED_UNIFORM_COUNT  # type: ignore[no-any-return]
-    return breakpoints.shape[-1] >= intervals.MAX_COMPARED_INTERVAL_COUNT
+def _uses_indexing(
+    implementation: ModuleType, breakpoints: Array, size: int, uniform: bool
+) -> bool:
+    length = breakpoints.shape[-1] + 1
+    return (implementation if uniform else generic).prefers_indexing(length, size)  # type: ignore[no-any-return]
 
 
 def evaluate_scale(
@@ -82,7 +83,7 @@ def evaluate_scale(
 ) -> Array:
     """Computes `scale_by_interval` with `implementation`, with a gather for a long table."""
     x, u, *_ = jnp.broadcast_arrays(x, u, make_dummy_column(breakpoints), make_dummy_column(table))
-    if not _is_long(implementation, breakpoints, uniform):
+    if not _uses_indexing(implementation, breakpoints, x.size // shard_count, uniform):
         return implementation.scale(
             x, breakpoints, u, table, role=role, dtype=dtype, shard_count=shard_count
         )
@@ -108,7 +109,7 @@ def evaluate_sum(
 ) -> Array:
     """Computes `sum_by_interval` with `implementation`, with a scatter for a long table."""
     x, u, v, _ = jnp.broadcast_arrays(x, u, v, make_dummy_column(breakpoints))
-    if not _is_long(implementation, breakpoints, uniform):
+    if not _uses_indexing(implementation, breakpoints, x.size // shard_count, uniform):
         return implementation.sum_by_interval(
             x, breakpoints, u, v, axes=axes, role=role, shard_count=shard_count
         )

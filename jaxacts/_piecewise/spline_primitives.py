@@ -7,6 +7,8 @@ Differentiating either one raises its order by 1. A loss with any number of nest
 computes the table's gradient in one pass over the positions.
 """
 
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -35,29 +37,41 @@ def apply_b_spline(position: Array, table: Array, degree: int) -> Array:
     """Evaluates the spline that `b_spline` defines. Both arrays have the result's dtype."""
     position = match_sharding(position, make_dummy_column(table))
     if is_reference_selected():
-        return b_spline.evaluate_by_selects(position, table, degree, 0)[0]
+        return b_spline.evaluate_by_selects(position, table, degree, 0)
     return _derivatives_p.bind(position, table, degree=degree, order=0).squeeze(-1)
 
 
 def evaluate_derivatives(
-    implementation: ModuleType, position: Array, table: Array, *, shard_count: int, **params: int
+    implementation: ModuleType,
+    position: Array,
+    table: Array,
+    *,
+    degree: int,
+    order: int,
+    shard_count: int,
 ) -> Array:
     position, _ = jnp.broadcast_arrays(position, make_dummy_column(table))
-    if table.shape[-1] > implementation.MAX_COMPARED_UNIFORM_COUNT:
-        derivatives = b_spline.evaluate_by_gather(implementation, position, table, **params)
-    else:
-        derivatives = b_spline.evaluate_by_selects(position, table, **params)
+    evaluate: Callable[..., Array] = b_spline.evaluate_by_selects
+    if implementation.prefers_indexing(table.shape[-1], position.size // shard_count):
+        evaluate = partial(b_spline.evaluate_by_gather, implementation)
+    # Each order reads its own tables. XLA would materialize a gather that two of them share.
+    derivatives = [evaluate(position, table, degree, m) for m in range(order + 1)]
     return jnp.stack(jnp.broadcast_arrays(*derivatives), -1)
 
 
 def evaluate_sums(
-    implementation: ModuleType, position: Array, v: Array, *, length: int, **params: Any
+    implementation: ModuleType,
+    position: Array,
+    v: Array,
+    *,
+    length: int,
+    shard_count: int,
+    **params: Any,
 ) -> Array:
     arrays = jnp.broadcast_arrays(position, *jnp.unstack(v, axis=-1))
-    table = jnp.zeros((1,) * position.ndim + (length,), v.dtype)
-    is_long = length > implementation.MAX_COMPARED_UNIFORM_COUNT
-    sum_fn = b_spline.sum_by_scatter if is_long else b_spline.sum_by_selects
-    return sum_fn(implementation, arrays, table, **params)
+    is_indexed = implementation.prefers_indexing(length, arrays[0].size // shard_count)
+    sum_fn = b_spline.sum_by_scatter if is_indexed else b_spline.sum_by_basis
+    return sum_fn(implementation, arrays, length, shard_count=shard_count, **params)
 
 
 def _make_dummy_derivatives(position: Array, table: Array, *, degree: int, order: int) -> Array:

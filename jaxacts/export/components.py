@@ -23,7 +23,7 @@ class Components:
     axis: int = -1
     base: Function | None = None
     parameterization: Parameterization | None = None
-    arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    arrays: dict[str, Any] = dataclasses.field(default_factory=dict)
     scales: np.ndarray = dataclasses.field(default_factory=lambda: np.ones(1))
     layout: str | None = None  # None unless it is bipolar.
     num_channels: int | None = None  # None unless it has parameters per channel.
@@ -95,7 +95,10 @@ def _split_pytree(activation: ActivationPytree) -> Components:
             f"activation is a stack of shape {activation.stack_shape}. Select one layer, as in "
             "jax.tree.map(lambda array: array[0], activation)."
         )
-    definition, components = activation.definition, Components(activation.kind, activation.axis)
+    definition, components = (
+        activation.definition,
+        Components(activation.kind, activation.channel_axis),
+    )
     if activation.scale:
         components.add_function(activation.scale, activation.parameters)
     if isinstance(definition, Parameterization):
@@ -104,10 +107,8 @@ def _split_pytree(activation: ActivationPytree) -> Components:
         components.base = jax.nn.relu
     else:
         components.base = partial(definition.evaluate, key=None, deterministic=True)
-    for bipolar in (activation.bipolar, definition):
-        if isinstance(bipolar, BReLUDefinition):
-            components.add_bipolar(bipolar.layout)
-            components.axis = bipolar.axis
+    if bipolar := activation.get_bipolar():
+        components.add_bipolar(bipolar.layout)
     return components
 
 

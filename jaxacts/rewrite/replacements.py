@@ -99,7 +99,7 @@ def check_replacement(name: str, activation: Any, initial: ActivationPytree) -> 
     # Any other callable pytree can take an activation's position.
     if isinstance(activation, ActivationPytree) and actual != expected:
         message = f"activations[{name!r}] has shapes {actual}, expected {expected}."
-        if spline.COEFFICIENTS in expected:
+        if spline.COEFFICIENTS in expected.keys() - actual.keys():
             message += (
                 " For activations from the default of jaxacts 0.2.0, pass activation=lambda site: "
                 "'mrelu:like=original' if site.function in ('relu', 'leaky_relu') else "
@@ -127,7 +127,7 @@ def create_replacement(
     return stacked, error
 
 
-def _get_channel_axis(site: LocatedSite, description: str, axis: int | None = None) -> int:
+def _validate_channel_axis(site: LocatedSite, description: str, axis: int | None) -> int:
     if any(node.name == "shard_map" for node in site.candidate.nodes[-1].iterate_ancestors()):
         raise ValueError(
             f"{site.site.name} is inside shard_map, where its channels may be sharded, so "
@@ -146,7 +146,7 @@ def _create_from_text(
     per_channel = options.get("per_channel", per_channel)
     axis, channel_count = options.get("axis", -1), None
     if per_channel or _registry.is_bipolar(name) or "groups" in options:
-        axis = _get_channel_axis(site, repr(text), options.get("axis"))
+        axis = _validate_channel_axis(site, repr(text), options.get("axis"))
         channel_count = site.site.shape[axis] if per_channel else None
     return _create_activation(text, site.candidate.function, axis, channel_count)
 
@@ -189,8 +189,12 @@ def _adapt_activation(
     activation = dataclasses.replace(jax.device_get(activation), forward_mode=True)
     layers = [jax.tree.map(lambda a, i=i: a[i], activation) for i in np.ndindex(stack_shape)]
     expands = per_channel and bool(activation.parameters) and activation.num_channels is None
-    if expands or activation.is_bipolar or activation.num_channels is not None:
-        activation = activation.with_axis(_get_channel_axis(site, activation.kind))
+    if expands or activation.get_bipolar() or activation.num_channels is not None:
+        try:
+            axis = find_channel_axis(site)
+        except ValueError:  # The model is ambiguous, and the activation declares an axis.
+            axis = activation.channel_axis
+        activation = activation.with_axis(_validate_channel_axis(site, activation.kind, axis))
     if expands:
         count = site.site.shape[activation.axis]
         params = {k: v[..., None, :].repeat(count, -2) for k, v in activation.parameters.items()}

@@ -54,7 +54,7 @@ def assert_matches_scipy(implementation, shape, axis, knot_count, degree, order)
     [
         ((), None, 2, 1, 0),
         ((50, 9), 1, 4, 2, 3),
-        ((60, 40), None, 29, 3, 1),  # on a GPU, two passes over rows
+        ((60, 40), None, 29, 3, 1),
         ((5, 3, 40), 1, 6, 5, 2),
         ((90, 4), 1, 70, 4, 1),  # a gather and a scatter everywhere
     ],
@@ -81,7 +81,13 @@ def test_nested_derivatives_scatter_once():
         return differentiate(differentiate(lambda x: jaxacts.spline(x, coefficients)))(x).sum()
 
     assert count_scatters(jax.grad(compute_loss), "cpu", np.ones(40), np.ones(8)) == 1
-    assert count_scatters(jax.grad(compute_loss), "cuda", np.ones(40), np.ones(8)) == 0
+
+
+@pytest.mark.parametrize(("size", "scatter_count"), [(1 << 18, 0), (1 << 19, 1)])
+def test_gpu_scatters_only_with_a_copy_of_the_table_per_thread_of_a_warp(size, scatter_count):
+    gradient = jax.grad(lambda coefficients, x: jaxacts.spline(x, coefficients).sum())
+    x = jax.ShapeDtypeStruct((size,), np.float32)
+    assert count_scatters(gradient, "cuda", np.ones(51), x) == scatter_count
 
 
 @pytest.mark.parametrize(

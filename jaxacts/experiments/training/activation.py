@@ -18,7 +18,7 @@ type Factory = Callable[..., nn.Module]
 # The trainer's numeric options, and the layers to which each applies.
 _MULTIPLIERS: dict[str, Callable[[nn.Module], bool]] = {
     "lr_scale": lambda layer: isinstance(layer, linen.Learnable) or _has_learnable_scale(layer),
-    "total_variation": lambda layer: isinstance(layer, linen.MReLU),
+    "total_variation": lambda layer: isinstance(layer, linen.MReLU | linen.Spline),
     "jumps": lambda layer: type(layer) is linen.MReLU,  # Its subclasses are continuous.
     "roughness": lambda layer: isinstance(layer, linen.Spline),
 }

@@ -1,5 +1,7 @@
 import signal
 
+import flax.linen as nn
+import jax
 import numpy as np
 import optax
 import pytest
@@ -9,7 +11,7 @@ from jaxacts.experiments import report
 from jaxacts.experiments.comparison import model_fingerprint
 from jaxacts.experiments.errors import UserError
 from jaxacts.experiments.runtime.signals import Interrupted
-from jaxacts.experiments.training import Trainer, steps_per_dispatch
+from jaxacts.experiments.training import Trainer, TrainingOptions, steps_per_dispatch
 from jaxacts.experiments.training.dispatchers import ResidentDispatcher
 from tests.experiments.comparison.small import (
     DATASET,
@@ -108,3 +110,22 @@ def test_weight_decay_is_tuned_with_the_learning_rate(tmp_path):
     assert (summary["original"].learning_rate, summary["original"].weight_decay) == (0.05, 0)
     runs = [run for run in summary.study.runs.values() if run.split == "validation"]
     assert len({run.metric[-1] for run in runs}) == 4
+
+
+def test_calibrated_spline_keeps_its_bounds_under_weight_decay():
+    options = TrainingOptions(epochs=2, batch_size=16, optimizer=optax.adamw(0.1, weight_decay=1))
+    text = "spline:base=original:knots=5:calibrated=true"
+    trainer = Trainer(Regressor(), DATASET, options, activation=text)
+    (initial,) = jax.tree.leaves(trainer.start().variables["replaced_activation_state"])
+    variables = trainer.fit().state.variables
+    assert initial.tolist() != [-2, 2]
+    np.testing.assert_array_equal(*jax.tree.leaves(variables["replaced_activation_state"]), initial)
+    assert jax.tree.leaves(variables["params"]["replaced_activations"])[0].any()
+
+
+def test_scaled_original_is_the_models_own_function():
+    model = nn.Sequential([nn.Dense(4), nn.relu, nn.Dense(1)])
+    trainer = Trainer(model, DATASET, activation="original:input_scale=3:learn_scale=true")
+    state, x = trainer.start(), DATASET.test.images
+    expected = Trainer(model, DATASET).predict(state, x)
+    np.testing.assert_allclose(trainer.predict(state, x), 3 * expected, rtol=1e-5, atol=1e-6)

@@ -17,6 +17,8 @@ from tests.experiments.training.small import create_small_trainer
         ("continuous_mrelu:jumps=1", "no parameters to which jumps applies"),
         ("mrelu:jumps=true", "jumps must be a finite number"),
         ("mrelu:total_variation=nan", "total_variation must be a finite number"),
+        ("sin:input_scale=2:lr_scale=2", "no parameters to which lr_scale applies"),
+        ("mrelu:roughness=1", "no parameters to which roughness applies"),
         ("relu:calibrated=true", "no option 'calibrated'"),
         ("mrelu:calibrated=1", "true or false"),
         ("mrelu:axis=0:per_channel=true", "axis 0 is the batch"),
@@ -66,3 +68,21 @@ def test_per_channel_slopes_are_displayed_as_channel_mean():
         "Learned slopes around 0 (the mean over channels):",
         "  act1   0.500   1.500",
     ]
+
+
+def test_spline_and_limited_slopes_are_displayed_as_the_function_that_they_define():
+    variables = {"params": {"act": {"activation_coefficients": np.float32([0, 8])}}}
+    activation = Activation.parse("spline:base=identity:knots=2:degree=1:bounds=-4/4")
+    heading, row = describe_activations(activation, variables)
+    assert heading == "Learned function at 9 even steps between its bounds, -4 and 4:"
+    assert list(map(float, row.split()[1:])) == list(range(-4, 14, 2))
+    variables = {"params": {"act": {"activation_joined_slopes": np.float32([-0.25, 1])}}}
+    activation = Activation.parse("continuous_mrelu:breakpoints=0:min_slope=0")
+    assert describe_activations(activation, variables)[1] == "  act   0.250   1.000"
+
+
+def test_roughness_and_learning_rate_scale_apply_to_a_scaled_spline():
+    activation = Activation.parse("bipolar_spline:learn_scale=true:roughness=2:lr_scale=3")
+    params = {"act": {"activation_coefficients": np.float32([0, 1, 0])}}
+    assert (activation.compute_penalty(params), activation.lr_scale) == (2 * 4, 3)
+    assert Activation.parse("tanh:learn_scale=true").is_learnable

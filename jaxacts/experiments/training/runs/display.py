@@ -75,7 +75,8 @@ def _describe_parameter(layer: Any, name: str, arrays: Variables) -> tuple[str, 
     if definition is None or name != definition.trainable_names[0]:
         return heading, arrays[name]
     if isinstance(definition, SplineParameterization):
-        points = np.linspace(*np.asarray(arrays.get(BOUNDS, definition.bounds)), _POINT_COUNT)
+        lower, upper = np.asarray(arrays.get(BOUNDS, definition.bounds))
+        points = np.linspace(lower, upper, _POINT_COUNT)
         heading = f"function at {_POINT_COUNT} even steps between its bounds"
         heading += "" if definition.calibrated else ", {:g} and {:g}".format(*definition.bounds)
         return heading, definition.compute_curves(arrays, jnp.float32(points))

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Callable
 
 import jax
@@ -71,9 +72,9 @@ def load_model(out: str | os.PathLike[str]) -> TrainedModel:
     with propagate_errors():
         metadata = directory.read()
     settings = dataclasses.replace(metadata.settings, precision=metadata.starts[-1]["precision"])
-    module = settings.build_model(
-        settings.parse_activation(settings.activation), len(metadata.class_names)
-    )
+    # The checkpoint replaces the initial values, so they are not fitted.
+    activation = settings.parse_activation(re.sub(r":\s*like\s*=[^:]*", "", settings.activation))
+    module = settings.build_model(activation, len(metadata.class_names))
     with contextlib.closing(Checkpoints(directory.checkpoints, read_only=True)) as checkpoints:
         if (epoch_count := len(checkpoints.restore_history())) < settings.epochs:
             raise UserError(
