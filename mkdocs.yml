@@ -10,6 +10,8 @@ nav:
   - Library:
       - Guide: guide.md
       - Replacing activations: rewriting.md
+      - Splines: splines.md
+      - Exporting: exporting.md
       - Activation functions: activations.md
       - Performance: performance.md
       - API reference: api.md

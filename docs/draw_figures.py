@@ -13,6 +13,7 @@ EXAMPLE_SLOPES = (0.1, 0.25, 0.5, 1.0, 1.0, 0.5, 0.25, 0.1)
 
 # Many learnable activations have the same initial curve, so these use example parameters.
 SHAPES = {
+    "spline": partial(jaxacts.spline, coefficients=(0, 0, 0.9, -0.6, 0, 1.2, -0.9, 0, 0)),
     "prelu": partial(jaxacts.prelu, slope=0.25),
     "grelu": partial(jaxacts.grelu, slopes=(0.0, 0.4, 1.5, 0.3), endpoints=(-2.5, -0.5, 1.0, 2.5)),
     "mrelu": partial(jaxacts.mrelu, slopes=EXAMPLE_SLOPES),
@@ -36,8 +37,8 @@ def main() -> None:
     plots.activation(SHAPES["mrelu"], limits=(-9, 9), ax=right).set_title("MReLU")
     figure.savefig(IMAGES / "functions.png", dpi=130)
 
-    names = (*(name for name in catalog.NAMES if name != "silu"), "bipolar_elu")  # swish is silu
-    figure, axes = plt.subplots(-(-len(names) // 5), 5, figsize=(12, 10), layout="constrained")
+    names = (*(name for name in catalog.NAMES if name not in ("silu", "identity")), "bipolar_elu")
+    figure, axes = plt.subplots(-(-len(names) // 5), 5, figsize=(12, 11), layout="constrained")
     for ax in axes.flat[len(names) :]:
         ax.remove()
     for name, ax in zip(names, axes.flat, strict=False):

@@ -64,7 +64,9 @@ def main(steps: int = 60, test_batches: int = 8, out: Path = Path("distilgpt2.pn
     train = sample_batches(tokenizer, files[::2], steps)
     test = sample_batches(tokenizer, files[1::2], test_batches)
 
-    new_loss, activations = rewrite.replace_activations(compute_loss, weights, test[0])
+    new_loss, activations = rewrite.replace_activations(
+        compute_loss, weights, test[0], activation="corrected:base=original"
+    )
 
     def evaluate(loss_fn, *args):
         return np.mean([jax.jit(loss_fn)(*args, weights, batch) for batch in test])

@@ -3,7 +3,8 @@
 An activation string is `[bipolar_]NAME[:option=value]...`, as in
 `bipolar_mrelu:partition=3:per_channel=true`. A list is written `breakpoints=-1/0/1`. An option is a
 keyword of the Linen layer, or a shorthand: `partition=N` for `PARTITIONS[N]`, `start=X` to
-initialize every slope to X, or `like=NAME`.
+initialize every slope to X, or `like=NAME`. Every activation also takes `input_scale=X` and
+`learn_scale=true`, which wrap it in `Scaled`.
 """
 
 import math

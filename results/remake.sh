@@ -44,6 +44,7 @@ compare nin-long $nin --epochs 3 --seeds 3 --frozen-control
 compare nin-cifar10 $nin --epochs 1 --seeds 5 --frozen-control
 
 "$(dirname "$0")/transformers.sh" "$data" "$out"
+python -m results.replacement --out "$out"
 for model in resnet18 distilgpt2; do
     python -m results.finetuning $model --data "$data/cifar10" --out "$out"
 done

@@ -1,7 +1,7 @@
 """Compares replacements for the activation of small, unedited networks.
 
-Run ``python -m results.replacement`` from the root. It adds the missing entries to
-replacement.json. For each task and method, it chooses Adam's learning rate on two seeds and the
+Run ``python -m results.replacement [--out DIRECTORY]`` from the root. It adds the missing entries
+to replacement.json. For each task and method, it chooses Adam's learning rate on two seeds and the
 validation split, then scores ten other seeds on the test split. The seed also selects the split.
 """
 
@@ -17,21 +17,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import tyro
 from scipy import stats
 from sklearn import datasets, preprocessing
 
 from jaxacts import rewrite
 
-FILE = Path(__file__).with_suffix(".json")
+FILE_NAME = "replacement.json"
 LEARNING_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
-TUNING_SEEDS, SCORED_SEEDS = range(100, 102), range(200, 210)
+TUNING_SEEDS, SCORED_SEEDS = range(100, 102), range(300, 310)
 ORIGINAL = "original"
 METHODS: dict[str, Any] = {
     ORIGINAL: ORIGINAL,
     "default": None,
-    "`coefficient_scale=1`": "spline:base=original",
-    "also 17 knots on ±5": "spline:base=original:knots=17:bounds=-5/5",
-    "default of 0.2.0": {"*relu*": "mrelu:like=original", "*": "corrected:base=original"},
+    "`spline:base=original`": "spline:base=original",
+    "with 17 knots on ±5": "spline:base=original:knots=17:bounds=-5/5",
+    "default of 0.2.0": {"relu": "mrelu:like=original", "other": "corrected:base=original"},
 }
 
 
@@ -63,7 +64,9 @@ class Task:
     step_count: int
     batch_size: int
     weight_decay: float = 0.0
+    activation: Callable[[jax.Array], jax.Array] = nn.relu
     is_poisson: bool = False
+    learning_rates: tuple[float, ...] = LEARNING_RATES
 
 
 def create_tasks() -> dict[str, Task]:
@@ -78,29 +81,35 @@ def create_tasks() -> dict[str, Task]:
     def create_table_task(x: np.ndarray, y: np.ndarray, step_count: int) -> Task:
         return Task(*map(preprocessing.scale, (x, y[:, None])), (64, 64), step_count, 32)
 
+    friedman = create_table_task(*datasets.make_friedman1(500, noise=2.5, random_state=0), 1000)
     return {
         "photograph from coordinates": Task(grid, colors, (64, 64), 2000, 128),
         "sin(12πx)": Task(line, np.sin(12 * np.pi * line), (32, 32), 2000, 64),
         "Poisson's equation, tanh": Task(
-            line, np.asarray(solve_poisson(line)), (24, 24), 2000, 128, is_poisson=True
+            line,
+            np.asarray(solve_poisson(line)),
+            (24, 24),
+            2000,
+            128,
+            activation=nn.tanh,
+            is_poisson=True,
         ),
         "addition modulo 31": Task(operands, (a + b) % 31, (96,), 1000, 128, weight_decay=1.0),
         "digits": Task(images / 16, digits, (64, 64), 800, 64),
         "diabetes table": create_table_task(*datasets.load_diabetes(return_X_y=True), 400),
-        "noisy Friedman table": create_table_task(
-            *datasets.make_friedman1(500, noise=2.5, random_state=0), 1000
-        ),
+        "noisy Friedman table": friedman,
+        "the same, untuned at 0.001": dataclasses.replace(friedman, learning_rates=(1e-3,)),
+        "the same with GELU, tuned": dataclasses.replace(friedman, activation=nn.gelu),
     }
 
 
 def build_train_fn(task: Task, method: Any) -> Callable[[int, float], jax.Array]:
     """Returns a function from a seed and a learning rate to the validation and test error."""
     x, y = jnp.asarray(task.x), jnp.asarray(task.y)
-    activation = nn.tanh if task.is_poisson else nn.relu
-    hidden = [layer for width in task.widths for layer in (nn.Dense(width), activation)]
+    hidden = [layer for width in task.widths for layer in (nn.Dense(width), task.activation)]
     model = nn.Sequential([*hidden, nn.Dense(int(y.max()) + 1 if y.ndim == 1 else y.shape[1])])
     if isinstance(method, dict):
-        method = method["*" if task.is_poisson else "*relu*"]
+        method = method["relu" if task.activation is nn.relu else "other"]
     variables = jax.eval_shape(model.init, jax.random.key(0), x[:1])
     new_fn, initial = rewrite.replace_activations(
         model.apply, variables, x[:1], activation=method, where="*", quiet=True
@@ -140,7 +149,7 @@ def score_method(task: Task, method: Any) -> dict[str, Any]:
     train = build_train_fn(task, method)
     validation = {
         learning_rate: stats.gmean([float(train(seed, learning_rate)[0]) for seed in TUNING_SEEDS])
-        for learning_rate in LEARNING_RATES
+        for learning_rate in task.learning_rates
     }
     best = min(validation, key=lambda key: np.nan_to_num(validation[key], nan=np.inf))
     errors = [float(f"{train(seed, best)[1]:.5g}") for seed in SCORED_SEEDS]
@@ -150,12 +159,14 @@ def score_method(task: Task, method: Any) -> dict[str, Any]:
 def format_ratio(errors: list[float], baseline: list[float]) -> str:
     """The geometric mean of the paired ratios, in bold if its confidence interval excludes 1."""
     limits = np.exp(stats.ttest_rel(np.log(errors), np.log(baseline)).confidence_interval())
-    digits = 3 if limits.min() > 0.9 and limits.max() < 1.1 else 2
-    ratio, low, high = (f"{value:#.{digits}g}" for value in (stats.gmean(limits), *limits))
+    ratio, low, high = (
+        f"{value:.3f}" if 0.9 < value < 1.1 else np.format_float_positional(value, 2, False, False)
+        for value in (stats.gmean(limits), *limits)
+    )
     return f"{ratio if limits[0] <= 1 <= limits[1] else f'**{ratio}**'} ({low} to {high})"
 
 
-def list_table_rows(file: Path = FILE) -> list[list[str]]:
+def list_table_rows(file: Path) -> list[list[str]]:
     """Returns the header, and a row per task."""
     rows = [["task", "error of the original", *list(METHODS)[1:]]]
     for task, results in json.loads(file.read_text("utf-8")).items():
@@ -165,15 +176,16 @@ def list_table_rows(file: Path = FILE) -> list[list[str]]:
     return rows
 
 
-def main() -> None:
-    results = json.loads(FILE.read_text("utf-8")) if FILE.exists() else {}
+def main(out: Path = Path(__file__).parent) -> None:
+    file = out / FILE_NAME
+    results = json.loads(file.read_text("utf-8")) if file.exists() else {}
     for task_name, task in create_tasks().items():
         for name, method in METHODS.items():
             if name not in results.setdefault(task_name, {}):
                 results[task_name][name] = score_method(task, method)
-                FILE.write_text(json.dumps(results, ensure_ascii=False, indent=1) + "\n", "utf-8")
+                file.write_text(json.dumps(results, ensure_ascii=False, indent=1) + "\n", "utf-8")
                 print(task_name, name, results[task_name][name], flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

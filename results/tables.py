@@ -17,6 +17,7 @@ from jaxacts.experiments.studies.study import Study
 from jaxacts.experiments.studies.study_directory import StudyDirectory
 from jaxacts.experiments.studies.summary import Summary, summarize_study
 from jaxacts.experiments.tasks.metric import FRACTION
+from results import replacement
 from results.tuning import parse_name
 
 RESULTS_DIRECTORY = Path(__file__).parent
@@ -201,7 +202,9 @@ def format_depth_table(root: Path) -> str:
 
 def format_sections(root: Path) -> dict[tuple[Path, str], str]:
     """Returns each table by its page and the name of its section."""
+    header, *rows = replacement.list_table_rows(root / replacement.FILE_NAME)
     tables = {
+        "replacement": "\n".join([format_header(tuple(header)), *map(format_row, rows)]),
         "images": format_image_table(root),
         "recipes": format_recipe_table(root),
         "transformers": format_loss_table(root, TRANSFORMER_ACTIVATIONS),

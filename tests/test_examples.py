@@ -53,3 +53,10 @@ def test_distilgpt2_keeps_its_loss_and_then_improves(tmp_path, capsys):
         float, re.findall(r": (\d\.\d{4})$", capsys.readouterr().out, re.M)
     )
     assert trained < replaced == original
+
+
+@pytest.mark.slow
+def test_default_replacement_fits_a_photograph_with_less_error(tmp_path, capsys):
+    run_example("fit_photograph.py")["main"](out=tmp_path / "photograph.png")
+    plt.close("all")
+    assert float(capsys.readouterr().out.split()[-1]) <= 0.6

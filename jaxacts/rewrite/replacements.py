@@ -24,8 +24,10 @@ type ActivationChoice = (
 )
 
 ORIGINAL = "original"
-# At the weights' learning rate, a spline overfits small tables. docs/results.md has the runs.
-DEFAULT_REPLACEMENT = f"spline:base={ORIGINAL}:coefficient_scale=0.25"
+# A larger scale overfits small tables. More knots fit more detail, but spoil a loss with second
+# derivatives, which a rectifier cannot have. docs/results.md has the runs.
+_DEFAULT = f"spline:base={ORIGINAL}:coefficient_scale=0.1"
+_DEFAULT_BY_FUNCTION = dict.fromkeys(("relu", "leaky_relu"), f"{_DEFAULT}:knots=129")
 _ERROR_POINTS = np.linspace(-8, 8, 1600, dtype=np.float32)
 
 
@@ -112,7 +114,8 @@ def create_replacement(
     site: LocatedSite, choice: Replacement, per_channel: bool
 ) -> tuple[ActivationPytree, float]:
     """Returns the activation for `site`, and its largest difference from it on [-8, 8]."""
-    choice = DEFAULT_REPLACEMENT if choice is None else _check_type(choice)
+    if _check_type(choice) is None:
+        choice = _DEFAULT_BY_FUNCTION.get(site.site.function, _DEFAULT)
     if isinstance(choice, str):
         activation, error = _create_from_text(site, choice, per_channel)
     else:
