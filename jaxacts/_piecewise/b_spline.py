@@ -96,12 +96,10 @@ def sum_by_scatter(
     def compute_updates(arrays: Sequence[Array]) -> tuple[Array, Array]:
         position, *cotangents = arrays
         piece, t = _find_piece(position, count)
-        first, *others = (moment[..., None] for moment in _compute_moments(t, cotangents, degree))
-        # Selects vectorize along the new axis, unlike a concatenation.
-        power = lax.broadcasted_iota(np.int32, (*t.shape, degree + 1), t.ndim)
-        for index, moment in enumerate(others, 1):
-            first = jnp.where(power == index, moment, first)
-        return piece, first
+        # These products vectorize along the new axis, unlike a concatenation or selects.
+        units = np.eye(degree + 1, dtype=t.dtype).reshape(degree + 1, *[1] * t.ndim, -1)
+        moments = _compute_moments(t, cotangents, degree)
+        return piece, reduce(jnp.add, (m[..., None] * e for m, e in zip(moments, units, strict=True)))
 
     moments = implementation.scatter(compute_updates, arrays, count, axes, shard_count)
     columns, no_padding = intervals.get_columns(moments), [(0, 0)] * (moments.ndim - 2)

@@ -169,12 +169,13 @@ def prefers_indexing(length: int, size: int) -> bool:
 
 
 def gather(tables: Sequence[Array], indices: Array) -> list[Array]:
-    """See `generic.gather`. Its loads do not vectorize, so each one reads two tables."""
-    # Without the barrier, LLVM would compute each index with scalar instructions too.
-    indices = lax.optimization_barrier(indices)
-    pairs = generic.gather(list(map(lax.complex, tables[:-1:2], tables[1::2])), indices)
-    remainder = generic.gather(tables[2 * len(pairs) :], indices)
-    return [part for pair in pairs for part in (pair.real, pair.imag)] + remainder
+    """See `generic.gather`. Its loads do not vectorize, so they are kept free of other work."""
+    size = 1 << (tables[0].size - 1).bit_length()
+    padded = [jnp.pad(table.reshape(-1), (0, size - table.size)) for table in tables]
+    # Without the barriers, XLA would compute each entry and each index in the scalar loop. The mask
+    # proves that an index is in bounds.
+    indices = lax.optimization_barrier(indices) & (size - 1)
+    return generic.gather(lax.optimization_barrier(padded), indices)
 
 
 def scatter(
