@@ -82,15 +82,19 @@ def split_state(tree: Any) -> StatelessTree:
     def is_object(node: Any) -> bool:
         return isinstance(node, nnx.Pytree | nnx.Variable)
 
-    leaves, treedef = jax.tree.flatten(tree, is_object)
-    objects = {index: leaf for index, leaf in enumerate(leaves) if is_object(leaf)}
+    # Keyed by path, so that the path of a weight does not depend on the other arguments.
+    pairs, treedef = jax.tree.flatten_with_path(tree, is_object)
+    keys = [jax.tree_util.keystr(path) for path, _ in pairs]
+    leaves = {key: leaf for key, (_, leaf) in zip(keys, pairs, strict=True)}
+    objects = {key: leaf for key, leaf in leaves.items() if is_object(leaf)}
     if not objects:
         return StatelessTree(tree)
     graphdef, state = nnx.split(objects)
 
     def merge(stateless: Any) -> tuple[Any, Callable[[], Any]]:
         other_leaves, state = stateless
-        copies = nnx.merge(graphdef, state, copy=True)
+        # The variables are new already. A copy would detach a reference from the caller's.
+        copies = nnx.merge(graphdef, state, copy=False)
         initial = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(state)}
 
         def get_updates() -> Any:
@@ -100,10 +104,10 @@ def split_state(tree: Any) -> StatelessTree:
                 if list(map(id, jax.tree.leaves(value))) != list(map(id, initial.get(path, ())))
             )
 
-        merged = [copies.get(index, leaf) for index, leaf in enumerate(other_leaves)]
+        merged = [copies[key] if key in copies else other_leaves[key] for key in keys]
         return jax.tree.unflatten(treedef, merged), get_updates
 
-    other_leaves = [None if is_object(leaf) else leaf for leaf in leaves]
+    other_leaves = {key: leaf for key, leaf in leaves.items() if key not in objects}
     return StatelessTree((other_leaves, state), merge, partial(nnx.update, objects))
 
 

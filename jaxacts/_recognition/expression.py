@@ -31,6 +31,7 @@ def _create_operations(xp: Any, special: Any) -> dict[str, Callable[..., Any]]:
         "erf": special.erf,
         "erfc": special.erfc,
         "logistic": special.expit,
+        "one_minus_square": lambda x: (1 + x) * (1 - x),
         "rsqrt": lambda x: 1 / xp.sqrt(x),
         "clamp": lambda low, x, high: xp.clip(x, low, high),
         "select_n": lambda condition, false, true: xp.where(condition, true, false),
@@ -39,8 +40,15 @@ def _create_operations(xp: Any, special: Any) -> dict[str, Callable[..., Any]]:
     }
 
 
+ADDITIVE_OPERATIONS = ("add", "sub", "neg", "identity")
 NUMPY_OPERATIONS = _create_operations(np, scipy.special)
 _JAX_OPERATIONS = _create_operations(jnp, jax.scipy.special)
+
+
+def is_affine_operation(name: str | None, are_operands_constant: list[bool]) -> bool:
+    if name == "div":
+        return are_operands_constant[1]
+    return name in (*ADDITIVE_OPERATIONS, "mul") and are_operands_constant.count(False) == 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +60,12 @@ class Expression:
     def __call__(self, x: Array) -> Array:
         promoted = jnp.asarray(x, jnp.promote_types(x.dtype, np.float32))
         return self._interpret(promoted, _JAX_OPERATIONS).astype(x.dtype)
+
+    @property
+    def has_affine_end(self) -> bool:
+        """Whether the last step only scales or shifts its operand."""
+        name, operands = self.steps[-1]
+        return is_affine_operation(name, [not isinstance(operand, int) for operand in operands])
 
     def evaluate_float64(self, x: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):

@@ -1,14 +1,15 @@
-"""Compares an expression with known activation functions on a grid."""
+"""Identifies an expression by its values on a grid, for `rewrite` and `convert`."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxacts._activations.base import Function
-from jaxacts._recognition.expression import Expression
+from jaxacts._recognition.expression import ADDITIVE_OPERATIONS, Expression
 from jaxacts._recognition.graph import Graph, create_expression
 
 # The offset avoids kinks, and the large magnitudes detect a bound.
@@ -18,6 +19,42 @@ POINTS = np.r_[-_MAGNITUDES[::-1], _MAGNITUDES]
 _MAX_FINITE_MAGNITUDE = 30
 _EXACT_FUNCTIONS = (jax.nn.relu, jax.nn.leaky_relu, jax.nn.relu6)
 _EXACT_TOLERANCE = 1e-6
+CUSTOM = "custom"  # A rectifier without a common name.
+_CENTRAL_POINTS = np.linspace(-4, 4, 65)
+
+
+def quick_gelu(x: jax.Array) -> jax.Array:
+    return x * jax.nn.sigmoid(1.702 * x)
+
+
+def squared_relu(x: jax.Array) -> jax.Array:
+    return jax.nn.relu(x) ** 2
+
+
+def unit_clamp(x: jax.Array) -> jax.Array:
+    return jnp.clip(x, 0, 1)
+
+
+def exact_gelu(x: jax.Array) -> jax.Array:
+    return jax.nn.gelu(x, approximate=False)
+
+
+RECTIFIERS: dict[Function, str] = {
+    getattr(jax.nn, name): name
+    for name in (
+        *("relu", "relu6", "leaky_relu", "elu", "celu", "selu", "gelu", "silu", "hard_silu"),
+        "mish",
+    )
+} | {quick_gelu: "quick_gelu", squared_relu: "squared_relu"}
+# These are often gates or bounds, so they are replaced only on request.
+GATES: dict[Function, str] = {
+    getattr(jax.nn, name): name
+    for name in ("sigmoid", "tanh", "softplus", "hard_sigmoid", "hard_tanh", "soft_sign")
+} | {unit_clamp: "unit_clamp"}
+_NAMES = RECTIFIERS | GATES
+_ELEMENTARY_FUNCTIONS: dict[str, Any] = {
+    name: getattr(np, name) for name in ("sin", "cos", "exp", "abs", "square")
+}
 
 
 class Match(NamedTuple):
@@ -64,6 +101,40 @@ def match_expression(
     return min(matches, key=lambda match: round(match.error, 7), default=None)
 
 
+@lru_cache(maxsize=4096)
+def identify_expression(
+    expression: Expression, tolerance: float
+) -> tuple[str, Function, float] | None:
+    """Returns a nonlinear function's name, a function with its values, and the match's error."""
+    if all(name in ADDITIVE_OPERATIONS for name, _ in expression.steps):
+        return None
+    if match := match_expression(expression, list(_NAMES), tolerance):
+        # JAX's function has a numerically safe derivative, which a handwritten one may lack.
+        is_reusable = match.error < 1e-6 and match.known is not squared_relu
+        return _NAMES[match.known], match.function if is_reusable else expression, match.error
+    name = _name_unknown_function(expression)
+    return (name, expression, 0.0) if name else None
+
+
+def _name_unknown_function(expression: Expression) -> str | None:
+    """Returns None unless the function is finite and nonlinear near 0."""
+    x, y = _CENTRAL_POINTS, expression.evaluate_float64(_CENTRAL_POINTS)
+    if not (np.isfinite(y).all() and np.abs(y).max() < 1e30):
+        return None
+    nonlinearity = np.abs(y - np.polyval(np.polyfit(x, y, 1), x)).max()
+    near_slope, far_slope = map(float, expression.evaluate_float64(np.array([30, 60])) / [30, 60])
+    if far_slope > 0.1 and abs(near_slope - far_slope) < 0.1 * far_slope:
+        return CUSTOM if nonlinearity > 0.05 * far_slope else None
+    if nonlinearity <= 1e-3 * np.abs(y).max():
+        return None
+    for name, function in _ELEMENTARY_FUNCTIONS.items():
+        if np.allclose(y, function(x)):
+            return name
+    value_at_one = float(y[x == 1][0])
+    is_gaussian = 0 < value_at_one < 1 and np.allclose(y, value_at_one ** (x * x))
+    return "gaussian" if is_gaussian else "elementwise"
+
+
 def _sample_function(function: Function) -> np.ndarray | None:
     expression = trace_expression(function) if isinstance(function, partial) else _trace(function)
     return expression.evaluate_float64(POINTS) if expression else None
@@ -84,7 +155,3 @@ def _iterate_variants(known: Function, actual: np.ndarray) -> Iterator[Function]
             yield partial(jax.nn.leaky_relu, negative_slope=slope)
     elif (known is jax.nn.elu or known is jax.nn.celu) and -100 < leftmost_value < -0.01:
         yield partial(known, alpha=-leftmost_value)  # type: ignore[call-arg]
-
-
-def exact_gelu(x: jax.Array) -> jax.Array:
-    return jax.nn.gelu(x, approximate=False)

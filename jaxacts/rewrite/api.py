@@ -1,20 +1,19 @@
 """`find_activations` and `replace_activations`."""
 
-import collections
 import fnmatch
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxacts._introspection.rewritten import RewrittenFunction
 from jaxacts._pytree import ActivationPytree
-from jaxacts.rewrite.evaluation import Evaluator, has_surrogate_derivative
+from jaxacts.rewrite.correspondence import ExampleLayers
+from jaxacts.rewrite.evaluation import Evaluator
+from jaxacts.rewrite.obstacles import find_surrogate_derivative
 from jaxacts.rewrite.replacements import (
     ActivationChoice,
     check_replacement,
@@ -22,26 +21,31 @@ from jaxacts.rewrite.replacements import (
     create_replacement,
     format_table,
 )
+from jaxacts.rewrite.roles import Role
 from jaxacts.rewrite.sites import ActivationSite, LocatedSite, locate_sites
 from jaxacts.rewrite.tracing import TracedCall, trace_call
 
-type Selector = str | Callable[[ActivationSite], bool] | None
+type Selector = str | Collection[str] | Callable[[ActivationSite], bool] | None
 
 # The accepted change in the outputs, relative to their largest magnitude.
 _FLOAT32_TOLERANCE = 1e-3
 _LOW_PRECISION_TOLERANCE = 0.1
+_MAX_LISTED_SITES = 20
 
-_JAX_DIRECTORY = f"{Path(jax.__file__).parent}/"
 
-
-def find_activations(fn: Any, *args: Any, where: Selector = None) -> list[ActivationSite]:
+def find_activations(
+    fn: Any, *args: Any, where: Selector = None, share_calls: bool = True
+) -> list[ActivationSite]:
     """Lists the activations that `fn(*args)` computes, however they are written.
 
     Args:
         fn: Any function that JAX can trace, such as `model.apply` or an NNX or Equinox module.
         *args: Example arguments, concrete or abstract. Leaves that are not arrays are static.
-        where: A predicate on sites, or a pattern for their names such as `"encoder/*"`. Unlike
-            the default, it can also select sigmoid, tanh and softplus, which are often gates.
+        where: A predicate on sites, a pattern for their names such as `"encoder/*"`, or a list of
+            patterns. Unlike the default, it can also select gates such as sigmoid and tanh, and
+            other elementwise functions such as sine. A full name also selects a clamp or a loss.
+        share_calls: Whether the calls of one layer are one site. They are calls with the same
+            function, source line and weights.
 
     Returns:
         The sites in program order. A warning names those that cannot be replaced.
@@ -52,8 +56,10 @@ def find_activations(fn: Any, *args: Any, where: Selector = None) -> list[Activa
         >>> [site.name for site in find_activations(mlp, jnp.ones((2, 4)), jnp.ones((4, 4)))]
         ['mlp/gelu_0', 'mlp/relu_0']
     """
-    selected = _select_sites(locate_sites(trace_call(fn, args, {}).graph), where)
-    _select_replaceable(selected)
+    all_sites = locate_sites(trace_call(fn, args, {}), share_calls=share_calls)
+    selected = _select_sites(all_sites, where)
+    if obstacles := _describe_obstacles(selected):
+        warnings.warn(_format_obstacles(obstacles), stacklevel=2)
     return [located.site for located in selected]
 
 
@@ -64,6 +70,7 @@ def replace_activations(
     where: Selector = None,
     per_channel: bool = False,
     stack_scans: bool | None = None,
+    share_calls: bool = True,
     quiet: bool = False,
 ) -> tuple[RewrittenFunction, dict[str, ActivationPytree]]:
     """Returns `fn` with replaceable activations, and the activations by site name.
@@ -83,6 +90,7 @@ def replace_activations(
             inferred from the adjacent linear layers, unless the string has `axis=`.
         stack_scans: Whether each iteration of a `scan` gets separate parameters. By default it does
             if the scan applies scanned weights to its carry.
+        share_calls: As in `find_activations`.
         quiet: Whether to omit the printed table of sites.
 
     Raises:
@@ -96,14 +104,17 @@ def replace_activations(
         (True, ['relu_0'])
     """
     call = trace_call(fn, args, {})
-    all_sites = locate_sites(call.graph, stack_scans)
-    sites = _select_replaceable(_select_sites(all_sites, where))
-    if not sites:
-        names = ", ".join(located.site.name for located in all_sites[:20]) or "none"
-        raise ValueError(
-            f"fn has no replaceable activation for where={where!r}. Its sites are: {names}. To "
-            "replace a sigmoid, tanh or softplus, select it, as in where='*tanh*'."
+    locate = partial(locate_sites, stack_scans=stack_scans, share_calls=share_calls)
+    all_sites = locate(call)
+    selected = _select_sites(all_sites, where)
+    obstacles = _describe_obstacles(selected)
+    if not (sites := [located for located in selected if located.site.name not in obstacles]):
+        cause = (
+            _format_obstacles(obstacles) if selected else _explain_empty_selection(all_sites, where)
         )
+        raise ValueError(f"fn has no replaceable activation for where={where!r}. {cause}")
+    if obstacles:
+        warnings.warn(_format_obstacles(obstacles), stacklevel=2)
     choices = choose_activations(activation, [located.site for located in sites])
     rows = [
         (located, *create_replacement(located, choice, per_channel))
@@ -120,33 +131,33 @@ def replace_activations(
         difference = _measure_output_difference(call, sites, activations, check=keeps_outputs)
         report += f"\nLargest change in the example's outputs: {difference:.2g}"
     if not quiet:
-        print(report)
-    return _RewrittenFunction(fn, all_sites, activations, where, stack_scans), activations
+        print(report + _format_exclusions(all_sites, activations))
+    example = ExampleLayers(call, all_sites, activations)
+    return _RewrittenFunction(fn, example, sites, activations, where, locate), activations
 
 
 class _RewrittenFunction(RewrittenFunction):
     def __init__(
         self,
         fn: Any,
+        example: ExampleLayers,
         sites: list[LocatedSite],
         activations: dict[str, Any],
         where: Selector,
-        stack_scans: bool | None,
+        locate: Callable[[TracedCall], list[LocatedSite]],
     ) -> None:
-        self._fn, self._where, self._stack_scans = fn, where, stack_scans
+        self._fn, self._example, self._where, self._locate = fn, example, where, locate
         # On the host, because a training step may donate the caller's arrays.
         self.initial_activations = jax.device_get(activations)
-        self._group_sizes = collections.Counter(located.group for located in sites)
-        self.sites = {s.site.name: s.site for s in sites if s.site.name in activations}
-        self._expressions = {s.site.name: s.candidate.expression for s in sites}
+        self.sites = {located.site.name: located.site for located in sites}
 
     def __call__(self, activations: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         self._check_activations(activations)
         call = trace_call(self._fn, args, kwargs)
-        all_sites = locate_sites(call.graph, self._stack_scans)
-        sites = [located for located in all_sites if located.site.name in self.sites]
-        self._check_sites(all_sites, sites)
-        return call.finish(Evaluator(sites).evaluate(call.graph, activations, *call.arrays))
+        sites, unknown_sites = self._example.match_sites(call, self._locate(call))
+        self._report_unknown_sites(_select_sites(unknown_sites, self._where), bool(sites))
+        evaluator = Evaluator({name: located.calls for name, located in sites.items()})
+        return call.finish(evaluator.evaluate(call.graph, activations, *call.arrays))
 
     def _check_activations(self, activations: Any) -> None:
         if not isinstance(activations, Mapping):
@@ -157,73 +168,77 @@ class _RewrittenFunction(RewrittenFunction):
         if activations.keys() != self.sites.keys():
             raise ValueError(
                 f"activations lacks the sites {sorted(self.sites.keys() - activations.keys())}, "
-                f"and has the unknown sites {sorted(activations.keys() - self.sites.keys())}."
+                f"and has the unknown sites {sorted(activations.keys() - self.sites.keys())}. For "
+                "activations that jaxacts 0.2.0 stored, pass where=list(activations) and "
+                "share_calls=False to replace_activations."
             )
         for name, initial in self.initial_activations.items():
             check_replacement(name, activations[name], initial)
 
-    def _check_sites(self, all_sites: list[LocatedSite], sites: list[LocatedSite]) -> None:
-        """A whole group may be absent, as an auxiliary head is in evaluation."""
-        group_sizes = collections.Counter(located.group for located in all_sites)
-        for located in sites:
-            group, site = located.group, located.site
-            if group_sizes[group] != self._group_sizes[group]:
-                raise ValueError(
-                    f"With these arguments fn has {group_sizes[group]} sites {group}_*, but it had "
-                    f"{self._group_sizes[group]} on the example, so they cannot be matched. Use "
-                    "lax.scan for a loop over time, and jax.named_scope around optional layers."
-                )
-            if cause := located.obstacle or self._describe_change(located):
-                raise ValueError(f"With these arguments {site.name} cannot be replaced: {cause}.")
-        new_sites = [located for located in all_sites if located.group not in self._group_sizes]
-        if names := [located.site.name for located in _select_sites(new_sites, self._where)]:
-            message = f"The example did not reach {', '.join(names)}, which stay unchanged."
-            if not sites:
-                raise ValueError(f"{message} None of the replaced sites is reached.")
-            warnings.warn(message, stacklevel=3)
-
-    def _describe_change(self, located: LocatedSite) -> str | None:
-        site, original = located.site, self.sites[located.site.name]
-        if site.stack_shape != original.stack_shape:
-            return f"its stack shape is {site.stack_shape}, not {original.stack_shape}"
-        expressions = located.candidate.expression, self._expressions[site.name]
-        if expressions[0] == expressions[1]:
-            return None
-        actual, expected = (e.evaluate_float64(np.linspace(-8, 8, 64)) for e in expressions)
-        tolerance = 1e-3 if min(site.dtype.itemsize, original.dtype.itemsize) >= 4 else 2e-2
-        if np.allclose(actual, expected, rtol=tolerance, atol=tolerance):
-            return None
-        return "its function differs from the example's, as with another negative slope"
+    def _report_unknown_sites(self, sites: list[LocatedSite], is_any_replaced: bool) -> None:
+        if not sites:
+            return
+        message = f"The example did not reach {', '.join(s.site.name for s in sites)}"
+        groups = {name.rpartition("_")[0] for name in self.sites}
+        # Such a layer, as a further step of a loop, would differ from those beside it.
+        if not is_any_replaced or any(located.group in groups for located in sites):
+            raise ValueError(
+                f"{message}. Use an example that calls every layer, or leave it out with where=."
+            )
+        warnings.warn(f"{message}, which stay unchanged.", stacklevel=3)
 
 
 def _select_sites(sites: list[LocatedSite], where: Selector) -> list[LocatedSite]:
+    activations = [located for located in sites if located.role is Role.ACTIVATION]
     if where is None:
-        return [located for located in sites if not located.site.is_gate]
-    if isinstance(where, str):
-        return [located for located in sites if fnmatch.fnmatchcase(located.site.name, where)]
-    if not callable(where):
-        raise TypeError(f"where must be a name pattern, a predicate or None, got {where!r}.")
-    return [located for located in sites if where(located.site)]
+        return [located for located in activations if not located.site.is_gate]
+    if callable(where):
+        return [located for located in activations if where(located.site)]
+    patterns = [where] if isinstance(where, str) else where
+    if not (isinstance(patterns, Collection) and all(isinstance(p, str) for p in patterns)):
+        raise TypeError(
+            f"where must be a name pattern, a list of them, a predicate or None, got {where!r}."
+        )
+
+    def is_selected(located: LocatedSite) -> bool:
+        name = located.site.name
+        matches = (fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+        return name in patterns or (located.role is Role.ACTIVATION and any(matches))
+
+    return list(filter(is_selected, sites))
 
 
-def _select_replaceable(sites: list[LocatedSite]) -> list[LocatedSite]:
-    """Returns the sites without an obstacle, and warns of the others."""
-    obstacles = {s.site.name: s.obstacle or _find_surrogate_derivative(s) for s in sites}
-    if lines := [
-        f"{s.site.name} at {s.site.source}: {o}" for s in sites if (o := obstacles[s.site.name])
-    ]:
-        warnings.warn("\n  ".join(["These activations cannot be replaced:", *lines]), stacklevel=3)
-    return [located for located in sites if not obstacles[located.site.name]]
+def _describe_obstacles(sites: list[LocatedSite]) -> dict[str, str]:
+    """Returns a line for each site that cannot be replaced, by its name."""
+    lines = {}
+    for located in sites:
+        surrogates = (find_surrogate_derivative(call.candidate) for call in located.calls)
+        if cause := located.find_obstacle() or next(filter(None, surrogates), None):
+            lines[located.site.name] = f"{located.site.name} at {located.site.source}: {cause}."
+    return lines
 
 
-def _find_surrogate_derivative(located: LocatedSite) -> str | None:
-    """Replacing a site drops the `custom_jvp` rules around it. Those of JAX itself are exact."""
-    nodes = {ancestor for node in located.candidate.nodes for ancestor in node.iterate_ancestors()}
-    for node in (node for node in nodes if node.name == "custom_jvp_call"):
-        file = node.equation.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
-        if not file.startswith(_JAX_DIRECTORY) and has_surrogate_derivative(node):
-            return "its custom_jvp rule may differ from the function's derivative"
-    return None
+def _format_obstacles(obstacles: Mapping[str, str]) -> str:
+    return "\n  ".join(["These activations cannot be replaced:", *obstacles.values()])
+
+
+def _format_exclusions(sites: list[LocatedSite], selected_names: Collection[str] = ()) -> str:
+    """Lists the rectifiers that count as clamps or losses, in case one is an activation."""
+    lines = [
+        f"\n  {s.site.name} at {s.site.source.rpartition('/')[2]}: {s.role.value}"
+        for s in sites
+        if s.role is not Role.ACTIVATION and s.site.name not in selected_names
+    ]
+    heading = "\nThese are not activations, unless where= has their full names:"
+    return "".join([heading, *lines[:_MAX_LISTED_SITES]]) if lines else ""
+
+
+def _explain_empty_selection(sites: list[LocatedSite], where: Selector) -> str:
+    names = [located.site.name for located in sites if located.role is Role.ACTIVATION]
+    message = f"Its sites are: {', '.join(names[:_MAX_LISTED_SITES]) or 'none'}."
+    if names and where is None:
+        message += f" To replace these, select them, as in where={names[0]!r} or where='*'."
+    return message + _format_exclusions(sites)
 
 
 def _is_concrete(array: Any) -> bool:
@@ -235,7 +250,8 @@ def _measure_output_difference(
 ) -> float:
     """Returns the largest absolute change in a floating-point output of the example."""
     # Under `jit`, an inner call cannot delete the example by donating it.
-    programs = (jax.jit(partial(Evaluator(s).evaluate, call.graph)) for s in ([], sites))
+    evaluators = Evaluator({}), Evaluator({s.site.name: s.calls for s in sites})
+    programs = (jax.jit(partial(evaluator.evaluate, call.graph)) for evaluator in evaluators)
     old, new = (program(activations, *call.arrays) for program in programs)
     is_low_precision = any(located.site.dtype.itemsize < 4 for located in sites)
     largest_difference = 0.0

@@ -1,53 +1,51 @@
 """Finds the elementwise subgraphs that compute an activation function."""
 
-from collections.abc import Iterator
-from functools import lru_cache
+import enum
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxacts._activations.base import Function
 from jaxacts._recognition.expression import Expression
-from jaxacts._recognition.graph import Graph, Node, Value, create_expression, is_floating
-from jaxacts._recognition.matching import match_expression
+from jaxacts._recognition.graph import Graph, Node, Value, create_expression, is_affine, is_floating
+from jaxacts._recognition.matching import CUSTOM, GATES, RECTIFIERS, identify_expression
+from jaxacts.rewrite.dataflow import FEATURES, LAYER_OUTPUT, walk_values
 
-CUSTOM = "custom"
+# Maps each value to those of which it is an elementwise function, the nearest first.
+type _Dominators = dict[Value, list[Value]]
 
-
-def quick_gelu(x: jax.Array) -> jax.Array:
-    return x * jax.nn.sigmoid(1.702 * x)
-
-
-def unit_clamp(x: jax.Array) -> jax.Array:
-    return jnp.clip(x, 0, 1)
-
-
-_ACTIVATIONS: dict[Function, str] = {
-    getattr(jax.nn, name): name
-    for name in (
-        *("relu", "leaky_relu", "relu6", "gelu", "silu", "elu", "celu", "selu", "mish"),
-        "hard_silu",
-    )
-} | {quick_gelu: "quick_gelu", lambda x: jax.nn.relu(x) ** 2: "squared_relu"}
-# These are often gates or bounds, so they are replaced only on request.
-_GATES: dict[Function, str] = {
-    getattr(jax.nn, name): name
-    for name in ("sigmoid", "tanh", "softplus", "hard_sigmoid", "hard_tanh", "soft_sign")
-} | {unit_clamp: "unit_clamp"}
-GATE_NAMES = frozenset(_GATES.values())
-_NAMES = _ACTIVATIONS | _GATES
-
-_AFFINE_OPERATIONS = ("add", "sub", "neg", "identity")
 # Constants such as 0.7979 are often rounded, and in 16 bits always.
 _TOLERANCE_BY_ITEMSIZE = {1: 3e-2, 2: 3e-2, 4: 1e-3, 8: 1e-3}
 # Bounds the time for a long chain of elementwise operations, such as an unrolled recurrence.
 _MAX_CHAIN_LENGTH = 12
+_PROBE_PARAMETER = 0.25
+
+
+class Kind(enum.IntEnum):
+    """Of two overlapping candidates, the one whose kind comes first is preferred."""
+
+    RECTIFIER = 0
+    CUSTOM = 1  # In x * sigmoid(3 * x), the gate is part of this unknown rectifier.
+    GATE = 2
+    OTHER = 3  # Such as a sine.
+
+
+_KINDS = (
+    dict.fromkeys(RECTIFIERS.values(), Kind.RECTIFIER)
+    | dict.fromkeys(GATES.values(), Kind.GATE)
+    | {CUSTOM: Kind.CUSTOM}
+)
 
 
 class Candidate(NamedTuple):
-    """The subgraph `nodes` computes `y = function(x)`, and nothing else reads its inner values."""
+    """The subgraph `nodes` computes `y = function(x)`, times any `factors`.
+
+    Attributes:
+        factors: The other factors of a product such as `x * factor * sigmoid(x)`.
+        has_parameters: Whether the function also reads arrays, as PReLU reads its slope. `function`
+            then has an arbitrary value for them.
+    """
 
     x: Value
     y: Value
@@ -56,58 +54,39 @@ class Candidate(NamedTuple):
     function: Function
     error: float
     expression: Expression
+    kind: Kind
+    factors: tuple[Value, ...] = ()
+    has_parameters: bool = False
 
 
 def find_candidates(graph: Graph) -> list[Candidate]:
     """Returns the largest disjoint matches in `graph`, excluding its bodies, in program order."""
     dominators = _find_dominators(graph)
-    matches, custom = [], []
-    for y, chain in dominators.items():
-        for candidate in _match_subgraphs(y, chain):
-            if candidate.name != CUSTOM:
-                matches.append(candidate)
-            # It excludes a final scale, which may be a dropout's and thus depend on the mode.
-            elif not _is_affine(candidate.nodes[-1]) and _has_affine_tail(y, dominators):
-                custom.append(candidate)
-    # A dropout's scale factor, such as 1 / 0.98, can be within the tolerance of a 16-bit dtype.
-    errors: dict[tuple[Value, str], float] = {}
-    for match in matches:
-        errors[match.x, match.name] = min(errors.get((match.x, match.name), np.inf), match.error)
-    matches = [match for match in matches if match.error <= 2 * errors[match.x, match.name] + 1e-7]
+    matches = []
+    for node in graph.leaves:
+        if not (node.operation and is_floating(y := node.outputs[0])):
+            continue
+        if y in dominators:
+            matches += filter(None, (_match_subgraph(x, y, {}) for x in dominators[y]))
+        elif y.flags & FEATURES:
+            matches += filter(None, [_match_product(y, dominators), _match_parametric(y)])
+    known = _drop_scaled_copies([c for c in matches if c.kind in (Kind.RECTIFIER, Kind.GATE)])
+    unknown = [
+        c for c in matches if c.kind in (Kind.CUSTOM, Kind.OTHER) and _is_complete(c, dominators)
+    ]
+    maximal = _select_disjoint(sorted(known, key=lambda c: (_is_exposed(c), -len(c.nodes))))
+    # Reading the sigmoid inside SiLU does not hide the SiLU, which outranks it below.
+    exposed = [c for c in known if c.kind is Kind.RECTIFIER and _is_exposed(c)]
 
-    def get_priority(candidate: Candidate) -> tuple[bool, bool, int]:
-        # A gate inside an unknown rectifier, as in x * sigmoid(3 * x), is part of that rectifier.
-        return candidate.name in GATE_NAMES, candidate.name == CUSTOM, -len(candidate.nodes)
+    def get_priority(c: Candidate) -> tuple[bool, bool, Kind, int]:
+        return c.kind >= Kind.GATE, _is_exposed(c), c.kind, -len(c.nodes)
 
-    maximal = _select_disjoint(sorted(matches, key=lambda match: -len(match.nodes)))
-    selected = {c.y: c for c in _select_disjoint(sorted([*maximal, *custom], key=get_priority))}
-    return [selected[y] for y in dominators if y in selected]
-
-
-def _is_affine(node: Node) -> bool:
-    are_constant = [value.constant is not None for value in node.inputs]
-    if node.operation == "div":
-        return are_constant[1]
-    return node.operation in (*_AFFINE_OPERATIONS, "mul") and are_constant.count(False) == 1
+    selected = _select_disjoint(sorted([*maximal, *exposed, *unknown], key=get_priority))
+    return sorted(selected, key=lambda candidate: candidate.nodes[-1].index)
 
 
-def _has_affine_tail(y: Value, dominators: dict[Value, list[Value]]) -> bool:
-    """Whether every elementwise function of `y` that the graph computes is affine."""
-    consumers = (node for node in y.consumers if node.outputs and node.outputs[0] in dominators)
-    return all(_is_affine(n) and _has_affine_tail(n.outputs[0], dominators) for n in consumers)
-
-
-def _select_disjoint(candidates: list[Candidate]) -> Iterator[Candidate]:
-    used_nodes: set[Node] = set()
-    for candidate in candidates:
-        if used_nodes.isdisjoint(candidate.nodes):
-            used_nodes.update(candidate.nodes)
-            yield candidate
-
-
-def _find_dominators(graph: Graph) -> dict[Value, list[Value]]:
-    """Maps each value to those of which it is an elementwise function, the nearest first."""
-    dominators: dict[Value, list[Value]] = {}
+def _find_dominators(graph: Graph) -> _Dominators:
+    dominators: _Dominators = {}
     for node in graph.leaves:
         if node.operation and node.outputs[0].constant is None:
             first, *others = (
@@ -115,49 +94,112 @@ def _find_dominators(graph: Graph) -> dict[Value, list[Value]]:
                 for value in node.inputs
                 if value.constant is None
             )
-            if common := [value for value in first if all(value in chain for chain in others)]:
-                dominators[node.outputs[0]] = common[:_MAX_CHAIN_LENGTH]
+            for chain in others:
+                first = [value for value in first if value in chain]
+            if first:
+                dominators[node.outputs[0]] = first[:_MAX_CHAIN_LENGTH]
     return dominators
 
 
-def _match_subgraphs(y: Value, dominators: list[Value]) -> Iterator[Candidate]:
-    for x in dominators if is_floating(y) else ():
-        if not (is_floating(x) and x.aval.shape == y.aval.shape):
-            continue
-        result = create_expression(x, y)
-        assert result is not None
-        expression, nodes = result
-        itemsize = min(
-            node.outputs[0].aval.dtype.itemsize for node in nodes if is_floating(node.outputs[0])
-        )
-        if not (match := _identify_expression(expression, _TOLERANCE_BY_ITEMSIZE[itemsize])):
-            continue
-        members = set(nodes)
-        inner_values = (node.outputs[0] for node in nodes[:-1])
-        if all(members.issuperset(v.consumers) and not v.is_output for v in inner_values):
-            yield Candidate(x, y, nodes, *match, expression)
-
-
-@lru_cache(maxsize=4096)
-def _identify_expression(
-    expression: Expression, tolerance: float
-) -> tuple[str, Function, float] | None:
-    """Returns the name, a function with the same values, and the error of the match."""
-    if all(name in _AFFINE_OPERATIONS for name, _ in expression.steps):
+def _match_subgraph(x: Value, y: Value, substitutes: Mapping[Value, float]) -> Candidate | None:
+    if not (is_floating(x) and x.aval.shape == y.aval.shape):
         return None
-    if match := match_expression(expression, list(_NAMES), tolerance):
-        name = _NAMES[match.known]
-        # JAX's function has a numerically safe derivative, which a handwritten one may lack.
-        is_reusable = match.error < 1e-6 and name != "squared_relu"
-        return name, match.function if is_reusable else expression, match.error
-    return (CUSTOM, expression, 0.0) if _is_rectifier(expression) else None
+    if not (result := create_expression(x, y, substitutes)):
+        return None
+    expression, nodes = result
+    outputs = (node.outputs[0] for node in nodes)
+    itemsize = min(value.aval.dtype.itemsize for value in outputs if is_floating(value))
+    if not (match := identify_expression(expression, _TOLERANCE_BY_ITEMSIZE[itemsize])):
+        return None
+    return Candidate(x, y, nodes, *match, expression, _KINDS.get(match[0], Kind.OTHER))
 
 
-def _is_rectifier(expression: Expression) -> bool:
-    """Whether it is nonlinear near 0, and close to a positive multiple of x for large x."""
-    x = np.linspace(-4, 4, 65)
-    y = expression.evaluate_float64(x)
-    near, far = expression.evaluate_float64(np.array([30.0, 60.0])) / [30, 60]
-    if not (np.isfinite(y).all() and far > 0.1 and abs(near - far) < 0.1 * far):
+def _match_product(y: Value, dominators: _Dominators) -> Candidate | None:
+    """Matches a product in which other factors separate those of a rectifier."""
+    factors, pending = [], [y]
+    while pending and len(factors) + len(pending) <= _MAX_CHAIN_LENGTH:
+        node = (value := pending.pop()).producer
+        is_inner = value is y or len(value.consumers) <= 1
+        if node and is_inner and node.name == "mul":
+            pending += node.inputs
+        elif node and is_inner and node.name == "div" and node.inputs[1] in dominators:
+            pending.append(node.inputs[0])
+        elif value.constant is None:
+            factors.append(value)
+    for x in factors if len(factors) > 1 and not pending else ():
+        others = tuple(v for v in factors if v is not x and x not in dominators.get(v, ()))
+        match = _match_subgraph(x, y, dict.fromkeys(others, 1.0))
+        if match and match.kind < Kind.GATE:
+            return match._replace(factors=others)
+    return None
+
+
+def _match_parametric(y: Value) -> Candidate | None:
+    """Matches a rectifier in which two functions of x and of stored arrays are combined."""
+    frontier, parameters = {y}, {}
+    for step in range(2 * _MAX_CHAIN_LENGTH):
+        latest = max(frontier, key=lambda value: value.producer.index if value.producer else -1)
+        if not (latest.producer and latest.producer.operation):
+            return None
+        frontier.remove(latest)
+        for value in latest.producer.inputs:
+            if value.constant is None and is_floating(value) and not value.flags & LAYER_OUTPUT:
+                parameters[value] = _PROBE_PARAMETER
+            elif value.constant is None:
+                frontier.add(value)
+        if len(frontier) <= 1:
+            match = _match_subgraph(frontier.pop(), y, parameters) if step and frontier else None
+            if match and match.kind < Kind.GATE:
+                name = "prelu" if match.name == "leaky_relu" else "parametric"
+                return match._replace(name=name, has_parameters=True)
+            return None
+    return None
+
+
+def _drop_scaled_copies(matches: list[Candidate]) -> list[Candidate]:
+    """A dropout's scale factor, such as 1 / 0.98, can be within the tolerance of a 16-bit dtype."""
+    errors: dict[tuple[Value, str], float] = {}
+    for match in matches:
+        errors[match.x, match.name] = min(errors.get((match.x, match.name), np.inf), match.error)
+    return [match for match in matches if match.error <= 2 * errors[match.x, match.name] + 1e-7]
+
+
+def _is_complete(candidate: Candidate, dominators: _Dominators) -> bool:
+    """Whether an unknown function is used as it is, and not only as a part of a larger one.
+
+    It excludes a final scale, which may be a dropout's and thus depend on the mode; and an initial
+    one unless it is a rectifier, so that `sin(30 * x)` is a sine.
+    """
+    readers = [node for node in candidate.nodes if candidate.x in node.inputs]
+    is_prescaled = len(readers) == 1 and is_affine(readers[0])
+    if is_affine(candidate.nodes[-1]) or (candidate.kind is Kind.OTHER and is_prescaled):
         return False
-    return bool(np.abs(y - np.polyval(np.polyfit(x, y, 1), x)).max() > 0.05 * far)
+
+    def list_scaled_copies(value: Value) -> list[Value]:
+        return [node.outputs[0] for node in value.consumers if is_affine(node)]
+
+    return any(
+        value.is_output
+        or not value.consumers
+        or any(not (node.operation and node.outputs[0] in dominators) for node in value.consumers)
+        for value in walk_values([candidate.y], list_scaled_copies)
+    )
+
+
+def _is_exposed(candidate: Candidate) -> bool:
+    """Whether its inner values have other uses, such as logging. Those keep the old values."""
+    members = set(candidate.nodes)
+    inner_values = (node.outputs[0] for node in candidate.nodes[:-1])
+    return bool(candidate.factors) or any(
+        value.is_output or not members.issuperset(value.consumers) for value in inner_values
+    )
+
+
+def _select_disjoint(candidates: list[Candidate]) -> Iterator[Candidate]:
+    used_nodes: set[Node] = set()
+    for candidate in candidates:
+        if used_nodes.isdisjoint(candidate.nodes):
+            # `where` can still select the sigmoid of x * sigmoid(beta * x).
+            is_replaceable = not (candidate.has_parameters and candidate.kind is Kind.CUSTOM)
+            used_nodes.update(candidate.nodes if is_replaceable else candidate.nodes[-1:])
+            yield candidate

@@ -1,173 +1,245 @@
-"""What the surrounding operations say about a candidate: its role and its stacking."""
+"""Which values of a graph are a network's features, and which scans are over layers.
 
-import itertools
-from collections.abc import Iterator
+An activation is a function of features: of values that come from a layer.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from jaxacts._recognition.graph import Graph, Node, Value, is_floating
+from jaxacts import _jax_compat
+from jaxacts._recognition.graph import (
+    LOOP_PRIMITIVES,
+    Graph,
+    Node,
+    Value,
+    get_predecessors,
+    is_floating,
+)
 
 LINEAR_LAYERS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 LAYOUT_PRIMITIVES = (
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type", "copy"),
     *("sharding_constraint", "reshard", "pvary", "name"),
 )
-# The last operation of a linear or normalization layer, or of a split of its output.
-_LAYER_PRIMITIVES = (*LINEAR_LAYERS, "add", "mul", "split", "slice", "remat2")
-# A loss applies ReLU to a difference or a margin, and a layer does not end in one.
-_LOSS_PRIMITIVES = ("sub", "neg", "abs", "reduce_sum", "reduce_max", "reduce_min")
+# Kernels whose code is not in the jaxpr. They usually implement a layer.
+_OPAQUE_LAYERS = ("ffi_call", "pure_callback", "call_exported", "bcoo_dot_general")
+# Their result is a norm or a scale, as in a normalization or a step-size controller.
+_ROOTS = ("sqrt", "rsqrt", "pow")
+_COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
+
+# The bits of `Value.flags`.
+FROM_ARRAY = 1  # It depends on an argument or a closed-over array.
+FROM_FLOAT_ARRAY = 2
+AFTER_LAYER = 4  # It depends on a linear layer or an embedding.
+FEATURES = 8  # It is the output of a layer or a function of one, and not a norm or a mask.
+BEFORE_LAYER = 16  # A linear layer depends on it.
+LAYER_OUTPUT = AFTER_LAYER | FEATURES
 
 
-class Lineage(NamedTuple):
+class _Lineage(NamedTuple):
     """The enclosing scans on whose inputs a value depends."""
 
     scanned: frozenset[Node] = frozenset()  # Through a counter, or a slice of possible weights.
     carried: frozenset[Node] = frozenset()  # Through a floating-point carry.
 
 
-def get_scan_partition(scan: Node) -> tuple[int, int]:
-    """Returns the numbers of loop constants and of carries among a scan's inputs."""
-    constants, carries, _ = scan.equation.params["ft_in"].unpack()
-    return len(constants), len(carries)
+def analyze_dataflow(graph: Graph) -> set[Node]:
+    """Sets the flags of every value. Returns the scans that apply scanned weights to a carry."""
+    for value in graph.inputs:
+        _mark_array(value)
+    _propagate_forward(graph)
+    _propagate_backward(graph, False)
+    layer_scans: set[Node] = set()
+    _find_layer_scans(graph, {}, layer_scans)
+    return layer_scans
 
 
-class Dataflow:
-    """Analyzes a graph and all its bodies, in time linear in their size."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._lineages: dict[Value, Lineage] = {}
-        self._scans_with_layers: set[Node] = set()
-        self._reaches_layer: set[Value] = set()
-        self._is_data_dependent: set[Value] = set()
-        self._mark_data(graph, [is_floating(value) for value in graph.inputs])
-        self._follows_layer: set[Value] = set()
-        self._propagate_forward(graph)
-        self._propagate_backward(graph, False)
-
-    def is_activation(self, x: Value, y: Value, nodes: list[Node], *, is_known: bool) -> bool:
-        """Whether `y = f(x)` is a network's nonlinearity, as opposed to a clamp or a loss."""
-        # A random sample and a table of coordinates are clamped, but are not features.
-        if x not in self._is_data_dependent or _reaches_square_root(y):
+def is_embedding(node: Node) -> bool:
+    """Whether `node` looks up rows of a stored matrix at indices that come from the data."""
+    if node.name == "gather":
+        if node.params["dimension_numbers"].start_index_map != (0,):
             return False
-        if y in self._reaches_layer:
-            producer = _find_producer(x)
-            if producer and producer.name == "sub" and producer.inputs[0].constant is not None:
-                return False  # The margin of a hinge loss.
-            return is_known or not producer or producer.name in _LAYER_PRIMITIVES
-        # Cross-entropy reads its logits several times.
-        return is_known and _is_layer_output(x) and set(nodes).issuperset(x.consumers)
+    elif node.name != "dynamic_slice":
+        return False
+    table = node.inputs[0]
+    is_stored = table.flags & (FROM_FLOAT_ARRAY | FEATURES) == FROM_FLOAT_ARRAY
+    return is_stored and len(table.aval.shape) == 2 and bool(node.inputs[1].flags & FROM_ARRAY)
 
-    def is_over_layers(self, scan: Node) -> bool:
-        """Whether `scan` applies scanned weights to its carry, unlike a scan over time."""
-        return scan in self._scans_with_layers
 
-    def _mark_data(self, graph: Graph, are_inputs_data: list[bool]) -> None:
-        """Marks the values that depend on a floating-point argument or a closed-over array."""
-        marked = self._is_data_dependent
-        marked.update(itertools.compress(graph.inputs, are_inputs_data))
-        for node in graph.leaves:
-            arrays = (v for v in node.inputs if v.data is not None and v.constant is None)
-            marked.update(filter(is_floating, arrays))
-            is_data = not marked.isdisjoint(node.inputs)
+def walk_values(
+    start: Iterable[Value], get_neighbors: Callable[[Value], Iterable[Value]]
+) -> Iterator[Value]:
+    """Yields `start` and every value that `get_neighbors` leads to, once each."""
+    stack, visited = list(start), set()
+    while stack:
+        if (value := stack.pop()) not in visited:
+            visited.add(value)
+            yield value
+            stack += get_neighbors(value)
+
+
+def _mark_array(value: Value) -> None:
+    value.flags |= FROM_ARRAY | FROM_FLOAT_ARRAY * is_floating(value)
+
+
+def _propagate_forward(graph: Graph) -> None:
+    for node in graph.leaves:
+        flags = 0
+        for value in node.inputs:
+            if value.data is not None and value.constant is None:
+                _mark_array(value)
+            flags |= value.flags
+        if node.bodies:
+            _propagate_into_bodies(node)
+            continue
+        flags = _apply_primitive(node, flags)
+        for value in node.outputs:
+            value.flags = flags
+        if node.name in ("swap", "addupdate"):  # They write to a reference.
+            for reference in walk_values(node.inputs[:1], lambda value: value.origins):
+                reference.flags |= flags
+
+
+def _apply_primitive(node: Node, flags: int) -> int:
+    """Returns the flags of the outputs, given the union of those of the inputs."""
+    name = node.name
+    if name in LINEAR_LAYERS or name in _OPAQUE_LAYERS:
+        return flags | LAYER_OUTPUT if flags & FROM_ARRAY else flags
+    if name in _ROOTS or name in _COMPARISONS:
+        return flags & ~FEATURES
+    if name == "div":
+        return flags & ~FEATURES | node.inputs[0].flags
+    if name == "mul":
+        return flags | FEATURES if not flags & LAYER_OUTPUT and _is_scale_layer(node) else flags
+    if name.startswith("reduce_") and not node.outputs[0].aval.shape:
+        return flags & ~FEATURES
+    return flags | LAYER_OUTPUT if is_embedding(node) else flags
+
+
+def _is_scale_layer(product: Node) -> bool:
+    """Whether it broadcasts one array over another, as a normalization layer does its scale."""
+    lhs, rhs = product.inputs
+    if not lhs.flags & rhs.flags & FROM_FLOAT_ARRAY or lhs.aval.shape == rhs.aval.shape:
+        return False
+    upstream = walk_values(product.inputs, get_predecessors)
+    return sum(bool(v.flags & FROM_FLOAT_ARRAY and not get_predecessors(v)) for v in upstream) > 1
+
+
+def _propagate_into_bodies(node: Node) -> None:
+    for body in node.bodies:
+        for value in body.inputs:
+            for origin in value.origins:
+                value.flags |= origin.flags
+        _propagate_forward(body)
+    while node.name in LOOP_PRIMITIVES and _update_carry(node):
+        _propagate_forward(node.bodies[-1])
+    for value in node.outputs:
+        value.flags = 0
+        for origin in value.origins:
+            if origin.data is not None and origin.constant is None:
+                _mark_array(origin)
+            value.flags |= origin.flags
+
+
+def _update_carry(loop: Node) -> bool:
+    """Passes the flags on to the next iteration, and returns whether any has changed."""
+    body, operands = loop.bodies[-1], _jax_compat.split_loop_operands(loop.params, loop.inputs)
+    carry = body.inputs[len(operands.constants) :][: len(operands.carry)]
+    has_changed = False
+    for value, output in zip(carry, body.outputs, strict=False):
+        has_changed |= bool(output.flags & ~value.flags)
+        value.flags |= output.flags
+    return has_changed
+
+
+def _propagate_backward(graph: Graph, are_outputs_before_layer: bool) -> None:
+    for value in graph.outputs if are_outputs_before_layer else ():
+        value.flags |= BEFORE_LAYER
+    for node in reversed(graph.leaves):
+        is_before_layer = False
+        for value in node.outputs:
+            is_before_layer = is_before_layer or value.flags >= BEFORE_LAYER
+        has_layer = node.name in LINEAR_LAYERS
+        if node.bodies:
+            has_layer = any(inner.name in LINEAR_LAYERS for inner in iterate_nested(node))
+            is_repeated = has_layer and node.name in LOOP_PRIMITIVES
             for body in node.bodies:
-                self._mark_data(body, [is_data and (is_floating(v)) for v in body.inputs])
-            if is_data:
-                marked.update(node.outputs)
-
-    def _propagate_forward(self, graph: Graph) -> None:
-        for node in graph.leaves:
-            inputs = [self._lineages.get(value, Lineage()) for value in node.inputs]
-            if node.name in LINEAR_LAYERS:
-                for side in (0, 1):
-                    weights, features = inputs[side], inputs[1 - side]
-                    if _can_be_weights(node, side):
-                        self._scans_with_layers |= (
-                            weights.scanned - weights.carried
-                        ) & features.carried
-            if node.name in LINEAR_LAYERS or not self._follows_layer.isdisjoint(node.inputs):
-                self._follows_layer.update(node.outputs)
-            for body in node.bodies:
-                # The operands of a branch follow its index, and those of a loop its condition's.
-                for value, outer in zip(body.inputs[::-1], node.inputs[::-1], strict=False):
-                    self._lineages[value] = self._lineages.get(outer, Lineage())
-                    if outer in self._follows_layer:
-                        self._follows_layer.add(value)
-                if node.name == "scan":
-                    self._mark_scan_inputs(node, body)
-                self._propagate_forward(body)
-                if not self._follows_layer.isdisjoint(body.outputs):
-                    self._follows_layer.update(node.outputs)
-            if any(map(any, inputs)):
-                self._lineages.update(dict.fromkeys(node.outputs, _merge_lineages(inputs)))
-
-    def _mark_scan_inputs(self, scan: Node, body: Graph) -> None:
-        constant_count, carry_count = get_scan_partition(scan)
-        for index, value in enumerate(body.inputs[constant_count:]):
-            if index < carry_count and is_floating(value):
-                marker = Lineage(carried=frozenset([scan]))
-            elif value in self._follows_layer:  # Such as the queries of each time step.
-                continue
-            else:
-                marker = Lineage(scanned=frozenset([scan]))
-            self._lineages[value] = _merge_lineages([self._lineages[value], marker])
-
-    def _propagate_backward(self, graph: Graph, outputs_reach_layer: bool) -> None:
-        if outputs_reach_layer:
-            self._reaches_layer.update(graph.outputs)
-        for node in reversed(graph.leaves):
-            reaches_layer = not self._reaches_layer.isdisjoint(node.outputs)
-            has_layer = any(inner.name in LINEAR_LAYERS for inner in _iterate_nested(node))
-            for body in node.bodies:
-                is_loop = node.name in ("scan", "while")
-                self._propagate_backward(body, reaches_layer or (is_loop and has_layer))
-            if reaches_layer or has_layer:
-                self._reaches_layer.update(node.inputs)
+                _propagate_backward(body, is_before_layer or is_repeated)
+        if is_before_layer or has_layer:
+            for value in node.inputs:
+                value.flags |= BEFORE_LAYER
 
 
-def _can_be_weights(layer: Node, side: int) -> bool:
+def iterate_nested(node: Node) -> Iterator[Node]:
+    """Yields `node`, and all the nodes inside it."""
+    yield node
+    for inner in node.children or (inner for body in node.bodies for inner in body.nodes):
+        yield from iterate_nested(inner)
+
+
+def _find_layer_scans(graph: Graph, lineages: dict[Value, _Lineage], scans: set[Node]) -> None:
+    for node in graph.leaves:
+        if not (lineages or node.bodies):
+            continue
+        inputs = [lineages.get(value, _Lineage()) for value in node.inputs]
+        for side in (0, 1) if node.name in LINEAR_LAYERS else ():
+            if can_be_weights(node, side):
+                weights, features = inputs[side], inputs[1 - side]
+                scans |= (weights.scanned - weights.carried) & features.carried
+        for body in node.bodies:
+            inner = {
+                value: _merge_lineages(*(lineages.get(v, _Lineage()) for v in value.origins))
+                for value in body.inputs
+            }
+            if node.name == "scan":
+                _mark_scan_inputs(node, inner)
+            _find_layer_scans(body, inner, scans)
+        if any(map(any, inputs)):
+            lineages.update(dict.fromkeys(node.outputs, _merge_lineages(*inputs)))
+
+
+def _mark_scan_inputs(scan: Node, lineages: dict[Value, _Lineage]) -> None:
+    inputs = _jax_compat.split_loop_operands(scan.params, scan.bodies[0].inputs)
+    for value in (*inputs.carry, *inputs.scanned):
+        if is_floating(value) and value in inputs.carry:
+            marker = _Lineage(carried=frozenset([scan]))
+        elif value.origins[0].flags & AFTER_LAYER:  # Such as the queries of each time step.
+            continue
+        else:
+            marker = _Lineage(scanned=frozenset([scan]))
+        lineages[value] = _merge_lineages(lineages[value], marker)
+
+
+def _merge_lineages(*lineages: _Lineage) -> _Lineage:
+    return _Lineage(*(frozenset().union(*sets) for sets in zip(*lineages, strict=True)))
+
+
+def can_be_weights(layer: Node, side: int) -> bool:
     """Weights are a matrix or a kernel, and are the same for all examples."""
     if layer.name != "dot_general":
         return side == 1
-    _, batch_axes = layer.equation.params["dimension_numbers"]
+    _, batch_axes = layer.params["dimension_numbers"]
     return len(layer.inputs[side].aval.shape) - len(batch_axes[side]) >= 2
 
 
-def _merge_lineages(lineages: list[Lineage]) -> Lineage:
-    return Lineage(*(frozenset().union(*sets) for sets in zip(*lineages, strict=True)))
+def find_weight_operand(layer: Node) -> tuple[int | None, bool]:
+    """Returns the index of a layer's weights among its inputs, and whether that is certain.
 
-
-def _iterate_nested(node: Node) -> Iterator[Node]:
-    yield node
-    for body in node.bodies:
-        for leaf in body.leaves:
-            yield from _iterate_nested(leaf)
-
-
-def _reaches_square_root(value: Value, depth: int = 8) -> bool:
-    """Detects the clamp of a variance or a squared distance."""
-    return any(
-        node.name in ("sqrt", "rsqrt")
-        or (node.name == "pow" and node.inputs[1].constant in (0.5, -0.5))
-        or (
-            depth > 0
-            and (node.name in LAYOUT_PRIMITIVES or node.name == "add")
-            and _reaches_square_root(node.outputs[0], depth - 1)
-        )
-        for node in value.consumers
+    The index is None for a product of features, as in attention.
+    """
+    if layer.name != "dot_general":
+        return int(layer.name in LINEAR_LAYERS), True
+    # 0 is stored, 1 depends on a layer, as spectrally normalized weights do, and 2 is features.
+    lhs, rhs = (
+        bool(value.flags & AFTER_LAYER) + (value.flags & LAYER_OUTPUT == LAYER_OUTPUT)
+        for value in layer.inputs
     )
-
-
-def _find_producer(value: Value) -> Node | None:
-    while (node := value.producer) and node.name in LAYOUT_PRIMITIVES:
-        value = node.inputs[0]
-    return node
-
-
-def _is_layer_output(value: Value) -> bool:
-    node = _find_producer(value)
-    if not value.aval.shape or node is None:
-        return bool(value.aval.shape)
-    return node.name not in _LOSS_PRIMITIVES and not (node.name == "add" and _has_constant(node))
-
-
-def _has_constant(node: Node) -> bool:
-    return any(value.constant is not None for value in node.inputs)
+    if lhs != rhs:
+        return int(lhs > rhs), True
+    if lhs == 2:
+        return None, False
+    if can_be_weights(layer, 0) != can_be_weights(layer, 1):
+        return int(can_be_weights(layer, 1)), False
+    # In a first layer the convention is `x @ weights`. `vmap` keeps the batch axis of `x` first.
+    (_, rhs_contracted), _ = layer.params["dimension_numbers"]
+    return int(0 in rhs_contracted or "vmap" not in layer.list_transforms()), False

@@ -2,35 +2,40 @@
 
 import collections
 import dataclasses
-import sys
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from jaxacts._recognition.graph import Graph, Node
-from jaxacts.rewrite.candidates import CUSTOM, GATE_NAMES, Candidate, find_candidates
-from jaxacts.rewrite.dataflow import Dataflow
+import numpy as np
 
-_REBUILT_PRIMITIVES = ("scan", "while", "cond", "remat2", "shard_map")
-_LIBRARIES = ("jax", "flax", "equinox", "haiku", "optax")
-_PACKAGE_DIRECTORY = Path(__file__).parent.parent
-_JAXACTS_SCOPE = "jaxacts."
+from jaxacts._recognition.expression import Expression
+from jaxacts._recognition.graph import Graph, Node
+from jaxacts.rewrite import obstacles
+from jaxacts.rewrite.candidates import Candidate, Kind, find_candidates
+from jaxacts.rewrite.dataflow import analyze_dataflow
+from jaxacts.rewrite.derivatives import Derivative, find_derivatives
+from jaxacts.rewrite.roles import Role, find_role
+from jaxacts.rewrite.sources import Sources, find_defining_line, is_in_jaxacts
+from jaxacts.rewrite.tracing import TracedCall
+from jaxacts.rewrite.weights import WeightFinder, Weights
 
 
 @dataclasses.dataclass(frozen=True)
 class ActivationSite:
-    """One call of an activation function.
+    """The activation of one layer.
 
     Attributes:
         name: The module path or calling function, then the activation and its index there.
-        function: Such as `"gelu"`, or `"custom"` for a rectifier that has no common name.
-        shape: The shape of its input. Inside `vmap` it includes the mapped axis, and inside
-            `shard_map` it is that of one shard.
+        function: Such as `"gelu"` or `"sin"`. Without a common name it is `"custom"` for a
+            rectifier, and otherwise `"elementwise"`.
+        shape: The shape of its input in the first call. Inside `vmap` it includes the mapped axis,
+            and inside `shard_map` it is that of one shard.
         dtype: The dtype of its input.
         source: The file and line of the call, outside JAX and neural network libraries.
         stack_shape: The length of each enclosing scan over layers, the outermost first. The
             parameters have these leading axes.
-        is_gate: Whether it is a function such as sigmoid or tanh, which only `where` selects.
+        is_gate: Whether it is a function such as sigmoid, tanh or sine, which only `where` selects.
+        call_count: The number of calls of the layer in the example. A `scan` counts once.
     """
 
     name: str
@@ -40,59 +45,115 @@ class ActivationSite:
     source: str
     stack_shape: tuple[int, ...] = ()
     is_gate: bool = False
+    call_count: int = 1
+
+
+class Call(NamedTuple):
+    """One evaluation of an activation in the graph."""
+
+    candidate: Candidate
+    role: Role
+    layer_scans: list[Node]
+    derivatives: list[Derivative]
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return tuple(scan.params["length"] for scan in self.layer_scans)
+
+
+class LayerKey(NamedTuple):
+    """Equal for the calls of one layer, in one trace or in several."""
+
+    function: Hashable
+    line: str
+    weights: Weights
+    stack_shape: tuple[int, ...]
+    # Among the calls after one evaluation of the layer, such as the gates of an LSTM. Among all
+    # the calls if they have no weights, or must not share an activation.
+    call_index: int = 0
 
 
 class LocatedSite(NamedTuple):
     site: ActivationSite
-    candidate: Candidate
-    layer_scans: list[Node]
-    obstacle: str | None  # Why it cannot be replaced.
+    key: LayerKey
+    calls: list[Call]
+    role: Role
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.calls[0].candidate
 
     @property
     def group(self) -> str:
         """The name without its index."""
         return self.site.name.rpartition("_")[0]
 
+    def find_obstacle(self) -> str | None:
+        """Returns why it cannot be replaced. Replacing only some calls would split the layer."""
+        causes = (obstacles.find_obstacle(c.candidate, bool(c.derivatives)) for c in self.calls)
+        return next(filter(None, causes), None)
 
-def locate_sites(graph: Graph, stack_scans: bool | None = None) -> list[LocatedSite]:
-    """Returns the activations and gates in `graph` and its bodies, in program order."""
-    dataflow, sites = Dataflow(graph), []
-    counts: collections.Counter[str] = collections.Counter()
-    for candidate in _iterate_candidates(graph):
-        x, y, nodes, function = candidate[:4]
-        ancestors = list(nodes[-1].iterate_ancestors())[::-1]
-        name_stack = [
-            item for node in ancestors for item in node.equation.source_info.name_stack.stack
-        ]
-        scopes = [item.name for item in name_stack if type(item).__name__ == "Scope"]
-        if _is_in_jaxacts(ancestors, scopes):
-            continue
-        is_gate = function in GATE_NAMES
-        if not (is_gate or dataflow.is_activation(x, y, nodes, is_known=function != CUSTOM)):
-            continue
-        caller, source = _find_caller(ancestors)
-        path = [scope for scope in scopes if not scope.startswith(_JAXACTS_SCOPE)] or caller
-        group = "/".join([*path, function])
-        scans = [
-            node
-            for node in ancestors
-            if node.name == "scan"
-            and (dataflow.is_over_layers(node) if stack_scans is None else stack_scans)
-        ]
-        stack_shape = tuple(scan.equation.params["length"] for scan in scans)
-        site = ActivationSite(
-            f"{group}_{counts[group]}",
-            function,
-            x.aval.shape,
-            x.aval.dtype,
-            source,
-            stack_shape,
-            is_gate,
+
+def locate_sites(
+    traced: TracedCall, stack_scans: bool | None = None, share_calls: bool = True
+) -> list[LocatedSite]:
+    """Returns the activations, gates, clamps and losses of a trace, in program order."""
+    calls, sources = _list_calls(traced.graph, stack_scans), Sources()
+    finder = WeightFinder(traced.paths, {call.candidate.y for call in calls}, sources)
+    layers: dict[LayerKey, list[Call]] = {}
+    call_counts: collections.Counter[Hashable] = collections.Counter()
+    for call in calls:
+        candidate = call.candidate
+        weights, evaluation = finder.find_weights(candidate)
+        key = LayerKey(
+            (candidate.name, _sample_expression(candidate.expression)),
+            find_defining_line(candidate.nodes[-1]),
+            weights,
+            call.stack_shape,
         )
-        counts[group] += 1
-        transforms = {item.name for item in name_stack if type(item).__name__ == "Transform"}
-        sites.append(LocatedSite(site, candidate, scans, _find_obstacle(ancestors, transforms)))
-    return sites
+        counter_key = key, evaluation if share_calls and weights else None
+        layers.setdefault(key._replace(call_index=call_counts[counter_key]), []).append(call)
+        call_counts[counter_key] += 1
+
+    # Names are stored keys. A clamp or a gate has an index in every role, and any other loss last.
+    sites, indices = {}, collections.Counter[str]()
+    for key in sorted(layers, key=lambda key: all(map(_is_rectifier_in_loss, layers[key]))):
+        candidate, roles = layers[key][0].candidate, [call.role for call in layers[key]]
+        path, source = sources.find_caller(candidate.nodes[-1])
+        group = "/".join([*path, candidate.name])
+        site = ActivationSite(
+            f"{group}_{indices[group]}",
+            candidate.name,
+            candidate.x.aval.shape,
+            candidate.x.aval.dtype,
+            source,
+            key.stack_shape,
+            candidate.kind >= Kind.GATE,
+            len(roles),
+        )
+        indices[group] += 1
+        role = Role.ACTIVATION if Role.ACTIVATION in roles else roles[0]
+        sites[key] = LocatedSite(site, key, layers[key], role)
+    return [sites[key] for key in layers]
+
+
+def _list_calls(graph: Graph, stack_scans: bool | None) -> list[Call]:
+    layer_scans, calls, derivative_nodes = analyze_dataflow(graph), [], set()
+    for candidate in _iterate_candidates(graph):
+        if not (role := find_role(candidate)) or is_in_jaxacts(node := candidate.nodes[-1]):
+            continue
+        if "transpose" in (transforms := node.list_transforms()):
+            continue  # A backward pass only repeats the activations of its forward pass.
+        scans = [
+            ancestor
+            for ancestor in node.iterate_ancestors()
+            if ancestor.name == "scan"
+            and (ancestor in layer_scans if stack_scans is None else stack_scans)
+        ]
+        derivatives = find_derivatives(candidate) if transforms.count("jvp") == 1 else []
+        derivative_nodes |= {n for d in derivatives for n in d.nodes} - set(candidate.nodes)
+        calls.append(Call(candidate, role, scans[::-1], derivatives))
+    return [call for call in calls if call.candidate.nodes[-1] not in derivative_nodes]
 
 
 def _iterate_candidates(graph: Graph) -> Iterator[Candidate]:
@@ -104,42 +165,11 @@ def _iterate_candidates(graph: Graph) -> Iterator[Candidate]:
             yield from _iterate_candidates(body)
 
 
-def _is_in_jaxacts(ancestors: list[Node], scopes: list[str]) -> bool:
-    """Whether the site is part of a jaxacts activation, such as the ReLU inside BReLU."""
-    layers = {scope for scope in scopes if scope.startswith(_JAXACTS_SCOPE)}
-    callees = (node.equation.params["jaxpr"] for node in ancestors if node.name == "jit")
-    files = (getattr(callee, "jaxpr", callee).debug_info.func_filename or "" for callee in callees)
-    directory = str(_PACKAGE_DIRECTORY / "_activations")
-    return bool(layers - {"jaxacts.Elementwise"}) or any(f.startswith(directory) for f in files)
+def _is_rectifier_in_loss(call: Call) -> bool:
+    return call.role is Role.LOSS and call.candidate.kind is not Kind.GATE
 
 
-def _find_obstacle(ancestors: list[Node], transforms: set[str]) -> str | None:
-    if transforms & {"jvp", "transpose"}:
-        return "its derivative is part of the function; rewrite the function before differentiating"
-    for node in ancestors:
-        is_platform_branch = "branches_platforms" in node.equation.params
-        if node.bodies and (node.name not in _REBUILT_PRIMITIVES or is_platform_branch):
-            return f"it is inside {node.name.removesuffix('_call')}"
-    return None
-
-
-def _find_caller(ancestors: list[Node]) -> tuple[list[str], str]:
-    """Returns the innermost user frame's class or function name, if it has one, and its line."""
-    modules = (sys.modules[name] for name in _LIBRARIES if name in sys.modules)
-    directories = (
-        *(f"{Path(str(module.__file__)).parent}/" for module in modules),
-        *(
-            f"{_PACKAGE_DIRECTORY}/{prefix}"
-            for prefix in ("_", "linen", "nnx", "experiments/training")
-        ),
-    )
-    for node in reversed(ancestors):
-        traceback: Any = node.equation.source_info.traceback
-        for frame in traceback.frames if traceback else ():
-            if frame.file_name.startswith(str(_PACKAGE_DIRECTORY / "rewrite")):
-                break
-            if not frame.file_name.startswith(directories):
-                name = frame.function_name.rpartition("<locals>.")[2].removesuffix(".__call__")
-                path = [] if name.endswith(">") else [name]
-                return path, f"{frame.file_name}:{frame.line_num}"
-    return [], "unknown"
+@lru_cache(maxsize=256)
+def _sample_expression(expression: Expression) -> Hashable:
+    """Tells apart functions with one name, such as leaky ReLUs with different slopes."""
+    return tuple(expression.evaluate_float64(np.array([-7.3, -1.1, 0.6, 2.9])).round(3))

@@ -8,19 +8,29 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath
 
-from jaxacts import _introspection
-from jaxacts._recognition.graph import Graph
+from jaxacts import _introspection, _jax_compat
+from jaxacts._recognition.graph import Graph, Value
 
-_ARRAY_TYPES = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+_ARRAY_TYPES = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref)
 
 
 @dataclasses.dataclass(frozen=True)
 class TracedCall:
-    """`finish` maps the graph's outputs to the call's result, and writes back updated state."""
+    """A call as a graph.
+
+    Attributes:
+        arrays: The values of the graph's inputs.
+        paths: The path of each input among the arguments.
+        static_leaves: The other leaves of the arguments.
+        finish: Maps the graph's outputs to the call's result, and writes back updated state.
+    """
 
     graph: Graph
     arrays: list[Any]
+    paths: Mapping[Value, KeyPath]
+    static_leaves: list[Any]
     has_side_effects: bool
     finish: Callable[[Sequence[Any]], Any]
 
@@ -50,9 +60,16 @@ def trace_call(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace
 
     with _explain_state_error():
         jaxpr = jax.make_jaxpr(call_flat)(*arrays)
-    effects = [type(effect).__name__ for effect in jaxpr.effects]
-    has_side_effects = any("Debug" not in name and "Axis" not in name for name in effects)
-    return TracedCall(Graph(jaxpr), arrays, has_side_effects, finish)
+    graph, leaves = Graph(jaxpr), jax.tree.leaves_with_path(stateless.tree)
+    paths = (path for path, leaf in leaves if isinstance(leaf, _ARRAY_TYPES))
+    return TracedCall(
+        graph,
+        arrays,
+        dict(zip(graph.inputs, paths, strict=True)),
+        [leaf for _, leaf in leaves if not isinstance(leaf, _ARRAY_TYPES)],
+        _jax_compat.has_side_effects(jaxpr),
+        finish,
+    )
 
 
 @contextlib.contextmanager

@@ -102,7 +102,8 @@ def test_generated_model_has_exactly_its_known_sites(blocks):
             x = outer(inner(lambda x, w, f=activation, g=distractor: f(g(x @ w) @ w) @ w))(x, w)
         return x
 
-    assert list_functions(apply_model, X, W) == [name for (name, _), *_ in blocks]
+    expected = [name for (name, _), *_ in blocks]
+    assert list_functions(apply_model, X, W, share_calls=False) == expected
 
 
 @pytest.mark.parametrize(
@@ -147,7 +148,7 @@ def test_dropout_scale_is_not_part_of_a_bfloat16_activation():
 
     x, w = (jax.ShapeDtypeStruct(a.shape, jnp.bfloat16) for a in (X, W))
     (located,) = jaxacts.rewrite.sites.locate_sites(
-        jaxacts.rewrite.tracing.trace_call(apply_model, (x, w), {}).graph
+        jaxacts.rewrite.tracing.trace_call(apply_model, (x, w), {})
     )
     assert located.candidate.nodes[-1].name == "mul"
 
@@ -175,5 +176,5 @@ def test_site_that_cannot_be_replaced_is_reported():
     apply_block.defvjp(lambda x, w: (apply_block(x, w), w), lambda w, g: (g, w))
     with pytest.warns(UserWarning, match="apply_block/relu_0 at .*: it is inside custom_vjp"):
         find_activations(apply_block, X, W)
-    with pytest.warns(UserWarning, match="before differentiating"):
-        find_activations(jax.grad(lambda x, w: ((jax.nn.relu(x @ w) @ w) ** 2).sum()), X, W)
+    with pytest.warns(UserWarning, match="relu_0 at .*before differentiating"):
+        find_activations(jax.hessian(lambda x, w: ((jax.nn.relu(x @ w) @ w) ** 2).sum()), X, W)

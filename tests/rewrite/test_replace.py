@@ -86,7 +86,7 @@ def test_while_loop_and_custom_jvp_are_entered():
         return apply_custom_jvp(block, x, w)
 
     new_fn, activations = replace_activations(apply_model, X, W, activation="elu")
-    assert len(activations) == 2
+    assert [site.call_count for site in new_fn.sites.values()] == [2]
     expected = apply_model(X, W, functools.partial(apply_block, activation=jax.nn.elu))
     assert_close(new_fn(activations, X, W), expected)
 
@@ -126,10 +126,10 @@ def test_scan_over_layers_has_stacked_parameters(fn):
     assert_close(jax.jit(new_fn)(activations, X, LAYERS), expected)
 
 
-def test_each_call_of_a_jitted_function_has_its_own_site():
+def test_calls_of_a_jitted_function_with_other_weights_have_separate_sites():
     block = jax.jit(apply_block)
     new_fn, activations = replace_activations(
-        lambda x, w: block(block(x, w), w), X, W, activation={"*_0": "brelu", "*": "gelu"}
+        lambda x, w: block(block(x, w), W), X, W, activation={"*_0": "brelu", "*": "gelu"}
     )
     expected = apply_block(apply_block(X, W, jaxacts.brelu), W, jax.nn.gelu)
     assert_close(new_fn(activations, X, W), expected)
@@ -225,17 +225,17 @@ def test_table_reports_each_sites_measured_difference(capsys):
 
 def test_mismatched_activations_are_rejected():
     def repeat_block(x, count):
-        return functools.reduce(apply_block, [W] * count, x)
+        return functools.reduce(apply_block, LAYERS[:count], x)
 
     new_fn, activations = replace_activations(repeat_block, X, 1)
     with pytest.raises(ValueError, match=r"lacks the sites \['apply_block/relu_0'\]"):
         new_fn({"other": None}, X, 1)
     with pytest.raises(ValueError, match=r"has shapes .*\(6, 8\).*expected .*\(8,\)"):
         new_fn(replace_activations(repeat_block, X, 1, per_channel=True)[1], X, 1)
-    with pytest.raises(ValueError, match="has 2 sites apply_block/relu_"):
+    with pytest.raises(ValueError, match="did not reach apply_block/relu_1"):
         new_fn(activations, X, 2)
     with pytest.raises(ValueError, match=r"no replaceable activation.*tanh_0"):
-        replace_activations(jnp.tanh, X)
+        replace_activations(lambda x: jnp.tanh(x @ W), X)
 
 
 def test_custom_activation_excludes_the_scale_of_a_dropout():

@@ -19,8 +19,18 @@ def choose_released_default(site):
 
 
 @pytest.mark.parametrize("name", STORED)
+def test_released_site_names_stay_unless_a_layer_had_several(name):
+    fn, args, options = cases.build_rewritten_models()[name]
+    sites = rewrite.find_activations(fn, *args, where=options.get("where"))
+    expected = [site for site in STORED[name]["sites"] if site.endswith("_0")]
+    assert sorted(site.name for site in sites) == expected
+    assert sum(site.call_count for site in sites) == len(STORED[name]["sites"])
+
+
+@pytest.mark.parametrize("name", STORED)
 def test_stored_activations_apply_after_the_upgrade_step(name):
     fn, args, options = cases.build_rewritten_models()[name]
+    options |= {"where": list(STORED[name]["sites"]), "share_calls": False}
     new_fn, initial = rewrite.replace_activations(
         fn, *args, activation=choose_released_default, quiet=True, **options
     )
