@@ -18,23 +18,13 @@ from jaxacts._introspection import linen as linen_adapter
 from jaxacts._introspection.base import Path, as_args, format_path, jit_model
 from jaxacts._migration import migrate_variables
 from jaxacts._recognition.functions import recognize_function
+from jaxacts._recognition.matching import CUSTOM, RECTIFIERS
 from jaxacts.rewrite import find_activations
 
 __all__ = ["FUNCTIONS", "Replacement", "carry_over", "migrate_variables", "replace"]
 
-FUNCTIONS: tuple[Function, ...] = (
-    jax.nn.relu,
-    jax.nn.relu6,
-    jax.nn.leaky_relu,
-    jax.nn.elu,
-    jax.nn.celu,
-    jax.nn.selu,
-    jax.nn.gelu,
-    jax.nn.silu,
-    jax.nn.hard_silu,
-    jax.nn.mish,
-)
-"""The default of `replace`. It omits sigmoid, tanh and softplus, which are often gates."""
+FUNCTIONS: tuple[Function, ...] = tuple(RECTIFIERS)
+"""The default of `replace`: what `rewrite` replaces by default, so no sigmoid, tanh or softplus."""
 
 _ERROR_POINTS = np.linspace(-8, 8, 4097, dtype=np.float32)
 
@@ -155,16 +145,17 @@ def replace(
     A value matches a member of `functions` if it is that function, a copy or a `functools.partial`
     of it, or an elementwise function with the same values and derivatives. Leaky ReLU matches with
     any slope between 0 and 1, ELU and CELU with any positive `alpha`, and GELU also without its
-    approximation.
+    approximation. The default `functions` also match a rectifier without a name, as in `rewrite`.
 
-    To compare values, it calls only functions that refer to nothing but constants, numeric
-    libraries and other such functions. It skips bound methods, callable objects, and functions with
-    side effects or state; to replace one of those, list it in `functions`.
+    To compare values, it traces plain functions and partials. It skips bound methods, callable
+    objects, and functions that capture a JAX array; to replace one of those, list it in
+    `functions`.
 
     Args:
         model: An NNX module that stores its activations in attributes, lists or dictionaries.
-        layer: A learnable class of `jaxacts.nnx` or a `partial` of one, by default `MReLU`. It is
-            fitted to each old function. `Corrected` adds to it instead, and is exact for any.
+        layer: A learnable class of `jaxacts.nnx` or a `partial` of one. It is fitted to each old
+            function; `Corrected` adds to it instead, and is exact for any. The default is `MReLU`
+            for the functions of `jax.nn` and any that you list, and `Corrected` for the others.
         per_channel: Give each channel separate parameters. Requires `example`.
         example: An input, or a tuple of the model's positional arguments, on which to trace the
             new model. A warning then lists the activations that remain, such as inline calls.
@@ -191,19 +182,21 @@ def replace(
             "per_channel=True requires example=, an input that gives the channel counts."
         )
     options = getattr(layer, "keywords", {}) | options
-    functions = tuple(functions)
+    is_default_list, functions = functions is FUNCTIONS, tuple(functions)
     recognized_names, report = [], []
     channel_counts: dict[Path, int] = {}
 
     def replace_functions(create_layer: Callable[[Path, Function, str], Any]) -> Any:
         def substitute(path: Path, value: Any) -> Any:
             function = value.fn if isinstance(value, adapter.layers.Elementwise) else value
-            if (known := recognize_function(function, functions)) is None:
+            known = recognize_function(function, functions, accept_custom=is_default_list)
+            if known is None:
                 return value
             recognized_names.append(format_path(path))
             if format_path(path) in exclude:
                 return value
-            return create_layer(path, function, _get_function_name(known))
+            is_listed = any(known is member for member in functions)
+            return create_layer(path, function, _get_function_name(known) if is_listed else CUSTOM)
 
         return adapter.replace_values(model, substitute)
 
@@ -212,15 +205,18 @@ def replace(
         return adapter.layers.Elementwise(counter)
 
     def create_learnable_layer(path: Path, old: Function, old_name: str) -> Any:
-        keyword = "base" if issubclass(cls, adapter.layers.Corrected) else "like"
-        new = cls(**{keyword: old}, num_channels=channel_counts.get(path), **options)
+        # MReLU is a poor fit to a function such as squared ReLU.
+        is_fitted = layer or not is_default_list or hasattr(jax.nn, old_name)
+        new_class = cls if is_fitted else adapter.layers.Corrected
+        keyword = "base" if issubclass(new_class, adapter.layers.Corrected) else "like"
+        new = new_class(**{keyword: old}, num_channels=channel_counts.get(path), **options)
         new.forward_mode = options.get("forward_mode", True)
         params: Mapping[str, Any] = new.parameters()
         if options.get("slope_init") is None:  # Fit again, because `params` can be traced.
             params = new.parameterization.compute_initial_params(options.get("like") or old)
         dtype = options.get("param_dtype", np.float32)
         error = _measure_error(old, new.parameterization, params, dtype)
-        report.append(Replacement(format_path(path), old_name, cls.__name__, error))
+        report.append(Replacement(format_path(path), old_name, new_class.__name__, error))
         return new
 
     if per_channel:

@@ -11,7 +11,7 @@ from flax import nnx
 
 import jaxacts
 import jaxacts.nnx
-from jaxacts import convert, linen, optim
+from jaxacts import convert, linen, optim, rewrite
 from tests.reference import assert_close, normal
 
 KEY = jax.random.key(0)
@@ -227,3 +227,23 @@ def test_replace_with_an_example_names_the_inline_calls_that_remain():
 
     with pytest.warns(UserWarning, match=r"replaces them:\n  silu at .*test_convert.py:\d+$"):
         convert.replace(Mixed(), jaxacts.nnx.Corrected, example=np.ones((2, 4), np.float32))
+
+
+def test_replace_finds_what_rewrite_finds_and_keeps_functions_that_mrelu_does_not_fit():
+    functions = [
+        lambda x: jax.numpy.square(nnx.relu(x)),
+        lambda x: x * nnx.sigmoid(1.702 * x),
+        lambda x: x * nnx.sigmoid(3 * x),
+        nnx.tanh,
+        nnx.relu,
+    ]
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(*(part for f in functions for part in (nnx.Linear(4, 4, rngs=rngs), f)))
+    converted, report = convert.replace(model)
+    assert [(replacement.old, replacement.new) for replacement in report] == [
+        *(("squared_relu", "Corrected"), ("quick_gelu", "Corrected"), ("custom", "Corrected")),
+        ("relu", "MReLU"),
+    ]
+    sites = rewrite.find_activations(model, X)
+    assert [site.function for site in sites] == [replacement.old for replacement in report]
+    assert_close(converted(X), model(X), 1e-5)

@@ -1,6 +1,7 @@
 """Recognizes a Python callable as a known activation function, however it is written."""
 
 import contextlib
+import inspect
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,20 +11,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxacts._activations.base import Function
-from jaxacts._pickling import is_same_function
-from jaxacts._recognition.matching import POINTS, match_expression, trace_expression
-from jaxacts._recognition.purity import is_pure
+from jaxacts._pickling import get_wrapped_function, is_jax_wrapper, is_same_function
+from jaxacts._recognition.matching import (
+    CUSTOM,
+    POINTS,
+    TOLERANCE_BY_ITEMSIZE,
+    identify_expression,
+    match_expression,
+    trace_expression,
+)
 
-_TOLERANCE = 1e-4
+_TOLERANCE = TOLERANCE_BY_ITEMSIZE[4]
 # Beyond this range, the derivative of a handwritten `exp` can overflow.
 _DERIVATIVE_POINTS = POINTS[np.abs(POINTS) < 10].astype(np.float32)
 
 
-def recognize_function(candidate: Any, known_functions: Sequence[Function]) -> Function | None:
+def recognize_function(
+    candidate: Any, known_functions: Sequence[Function], *, accept_custom: bool = False
+) -> Function | None:
     """Returns the member of `known_functions` with the values and derivatives of `candidate`.
 
-    `candidate` can be any object. It is traced only if it is pure, and must be the same elementwise
-    function for inputs of any rank.
+    `candidate` can be any object. It is traced only if it is a plain function or a partial of one,
+    and must be the same elementwise function for inputs of any rank. With `accept_custom`, a
+    rectifier that has no name is returned itself.
     """
     if not callable(candidate):
         return None
@@ -31,15 +41,38 @@ def recognize_function(candidate: Any, known_functions: Sequence[Function]) -> F
     for known in known_functions:
         if candidate is known or is_same_function(unbound, known):
             return known
+    if not _is_plain_function(candidate):
+        return None
     # A function of other arguments, such as an initializer, can raise any error.
     ignore_errors = contextlib.suppress(Exception)
     with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False), ignore_errors:
-        ranks = range(1, 6) if is_pure(candidate) else ()
-        (expression,) = {trace_expression(candidate, rank) for rank in ranks}
-        match = expression and match_expression(expression, known_functions, _TOLERANCE)
-        if match and _has_same_derivative(candidate, match.function):
+        (expression,) = {trace_expression(candidate, rank) for rank in range(1, 6)}
+        if not (expression and _has_same_derivative(candidate, expression)):
+            return None
+        if match := match_expression(expression, known_functions, _TOLERANCE):
             return match.known
+        name, *_ = identify_expression(expression, _TOLERANCE) or (None,)
+        if accept_custom and name == CUSTOM and not expression.has_affine_end:
+            return candidate  # type: ignore[no-any-return]
     return None
+
+
+def _is_plain_function(function: Any) -> bool:
+    """A method or a callable object can have state, and a captured array can be a parameter."""
+    captured: list[Any] = []
+    while isinstance(function, partial) or is_jax_wrapper(function):
+        if isinstance(function, partial):
+            captured += [function.args, function.keywords]
+            function = function.func
+        else:
+            function = get_wrapped_function(function)
+    if not inspect.isfunction(function):
+        return isinstance(function, jnp.ufunc)
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable is unassigned.
+            captured.append(cell.cell_contents)
+    leaves = jax.tree.leaves([*captured, function.__defaults__, function.__kwdefaults__])
+    return not any(isinstance(leaf, jax.Array | jax.Ref) for leaf in leaves)
 
 
 def _has_same_derivative(first: Function, second: Function) -> bool:
@@ -47,4 +80,4 @@ def _has_same_derivative(first: Function, second: Function) -> bool:
     actual, expected = (
         jax.grad(lambda x, f=f: jnp.sum(f(x)))(_DERIVATIVE_POINTS) for f in (first, second)
     )
-    return np.allclose(actual, expected, rtol=_TOLERANCE, atol=2e-5)
+    return np.allclose(actual, expected, rtol=1e-4, atol=2e-5)

@@ -19,6 +19,8 @@ POINTS = np.r_[-_MAGNITUDES[::-1], _MAGNITUDES]
 _MAX_FINITE_MAGNITUDE = 30
 _EXACT_FUNCTIONS = (jax.nn.relu, jax.nn.leaky_relu, jax.nn.relu6)
 _EXACT_TOLERANCE = 1e-6
+# Constants such as 0.7979 are often rounded, and in 16 bits always.
+TOLERANCE_BY_ITEMSIZE = {1: 3e-2, 2: 3e-2, 4: 1e-3, 8: 1e-3}
 CUSTOM = "custom"  # A rectifier without a common name.
 _CENTRAL_POINTS = np.linspace(-4, 4, 65)
 

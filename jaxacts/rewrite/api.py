@@ -234,10 +234,13 @@ def _format_exclusions(sites: list[LocatedSite], selected_names: Collection[str]
 
 
 def _explain_empty_selection(sites: list[LocatedSite], where: Selector) -> str:
-    names = [located.site.name for located in sites if located.role is Role.ACTIVATION]
-    message = f"Its sites are: {', '.join(names[:_MAX_LISTED_SITES]) or 'none'}."
-    if names and where is None:
-        message += f" To replace these, select them, as in where={names[0]!r} or where='*'."
+    activations = _select_sites(sites, "*")[:_MAX_LISTED_SITES]
+    obstacles = _describe_obstacles(activations)
+    names = [located.site.name for located in activations]
+    message = f"Its sites are: {', '.join(names) or 'none'}."
+    if where is None and len(obstacles) < len(names):
+        message += " Gates and sines are replaced only if selected, as in where='*'."
+    message += f" {_format_obstacles(obstacles)}" if obstacles else ""
     return message + _format_exclusions(sites)
 
 

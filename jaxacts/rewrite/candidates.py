@@ -9,17 +9,23 @@ import numpy as np
 from jaxacts._activations.base import Function
 from jaxacts._recognition.expression import Expression
 from jaxacts._recognition.graph import Graph, Node, Value, create_expression, is_affine, is_floating
-from jaxacts._recognition.matching import CUSTOM, GATES, RECTIFIERS, identify_expression
+from jaxacts._recognition.matching import (
+    CUSTOM,
+    GATES,
+    RECTIFIERS,
+    TOLERANCE_BY_ITEMSIZE,
+    identify_expression,
+)
 from jaxacts.rewrite.dataflow import FEATURES, LAYER_OUTPUT, walk_values
 
 # Maps each value to those of which it is an elementwise function, the nearest first.
 type _Dominators = dict[Value, list[Value]]
 
-# Constants such as 0.7979 are often rounded, and in 16 bits always.
-_TOLERANCE_BY_ITEMSIZE = {1: 3e-2, 2: 3e-2, 4: 1e-3, 8: 1e-3}
 # Bounds the time for a long chain of elementwise operations, such as an unrolled recurrence.
 _MAX_CHAIN_LENGTH = 12
-_PROBE_PARAMETER = 0.25
+_MAX_NODE_COUNT = 24
+# Both signs, because a slope may be negated before it is used.
+_PROBE_PARAMETERS = (0.25, -0.25)
 
 
 class Kind(enum.IntEnum):
@@ -109,7 +115,7 @@ def _match_subgraph(x: Value, y: Value, substitutes: Mapping[Value, float]) -> C
     expression, nodes = result
     outputs = (node.outputs[0] for node in nodes)
     itemsize = min(value.aval.dtype.itemsize for value in outputs if is_floating(value))
-    if not (match := identify_expression(expression, _TOLERANCE_BY_ITEMSIZE[itemsize])):
+    if not (match := identify_expression(expression, TOLERANCE_BY_ITEMSIZE[itemsize])):
         return None
     return Candidate(x, y, nodes, *match, expression, _KINDS.get(match[0], Kind.OTHER))
 
@@ -136,24 +142,27 @@ def _match_product(y: Value, dominators: _Dominators) -> Candidate | None:
 
 def _match_parametric(y: Value) -> Candidate | None:
     """Matches a rectifier in which two functions of x and of stored arrays are combined."""
-    frontier, parameters = {y}, {}
-    for step in range(2 * _MAX_CHAIN_LENGTH):
+    frontier, parameters, node_count = {y}, [], 0
+    while node_count == 0 or len(frontier) > 1:
         latest = max(frontier, key=lambda value: value.producer.index if value.producer else -1)
-        if not (latest.producer and latest.producer.operation):
+        if not (latest.producer and latest.producer.operation) or node_count > _MAX_NODE_COUNT:
             return None
         frontier.remove(latest)
+        node_count += 1
         for value in latest.producer.inputs:
             if value.constant is None and is_floating(value) and not value.flags & LAYER_OUTPUT:
-                parameters[value] = _PROBE_PARAMETER
+                parameters.append(value)
             elif value.constant is None:
                 frontier.add(value)
-        if len(frontier) <= 1:
-            match = _match_subgraph(frontier.pop(), y, parameters) if step and frontier else None
-            if match and match.kind < Kind.GATE:
-                name = "prelu" if match.name == "leaky_relu" else "parametric"
-                return match._replace(name=name, has_parameters=True)
-            return None
-    return None
+    if node_count == 1 or not frontier:
+        return None
+    (x,) = frontier
+    matches = (_match_subgraph(x, y, dict.fromkeys(parameters, p)) for p in _PROBE_PARAMETERS)
+    match = min(filter(None, matches), key=lambda match: match.kind, default=None)
+    if not match or match.kind >= Kind.GATE:
+        return None
+    name = "prelu" if match.name == "leaky_relu" else "parametric"
+    return match._replace(name=name, has_parameters=True)
 
 
 def _drop_scaled_copies(matches: list[Candidate]) -> list[Candidate]:

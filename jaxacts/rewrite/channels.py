@@ -61,7 +61,7 @@ def are_axes_consistent(candidate: Candidate) -> bool:
 
 
 def find_output_axis(value: Value, boundary: Collection[Value]) -> int | None:
-    """Returns the channel axis that the layer before `value` produces, without passing `boundary`."""
+    """Returns the axis that the layer before `value` produces, without passing `boundary`."""
     return _find_output_axis(value, boundary)[0]
 
 
@@ -120,9 +120,10 @@ def _find_input_axis(y: Value) -> int | None:
                 return layout.resolve_axes(value)[numbers[0][side][0]]
             if node.name == "conv_general_dilated" and side == 0:
                 return layout.resolve_axes(value)[numbers.lhs_spec[1]]
-            if node.name not in dataflow.LINEAR_LAYERS and node.outputs and not node.bodies:
-                if new_layout := _follow_node(node, layout, value, node.outputs[0]):
-                    stack.append((node.outputs[0], new_layout))
+            if node.name in dataflow.LINEAR_LAYERS or node.bodies or not node.outputs:
+                continue
+            if new_layout := _follow_node(node, layout, value, node.outputs[0]):
+                stack.append((node.outputs[0], new_layout))
     return None
 
 

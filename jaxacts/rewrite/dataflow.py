@@ -23,16 +23,14 @@ LAYOUT_PRIMITIVES = (
 )
 # Kernels whose code is not in the jaxpr. They usually implement a layer.
 _OPAQUE_LAYERS = ("ffi_call", "pure_callback", "call_exported", "bcoo_dot_general")
-# Their result is a norm or a scale, as in a normalization or a step-size controller.
-_ROOTS = ("sqrt", "rsqrt", "pow")
-_COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
+_STATISTICS = frozenset(("sqrt", "rsqrt", "pow", "eq", "ne", "gt", "ge", "lt", "le"))
 
 # The bits of `Value.flags`.
 FROM_ARRAY = 1  # It depends on an argument or a closed-over array.
 FROM_FLOAT_ARRAY = 2
 AFTER_LAYER = 4  # It depends on a linear layer or an embedding.
 FEATURES = 8  # It is the output of a layer or a function of one, and not a norm or a mask.
-BEFORE_LAYER = 16  # A linear layer depends on it.
+BEFORE_LAYER = 16  # It reaches a linear layer, and not only through a norm or a mask.
 LAYER_OUTPUT = AFTER_LAYER | FEATURES
 
 
@@ -105,15 +103,21 @@ def _apply_primitive(node: Node, flags: int) -> int:
     name = node.name
     if name in LINEAR_LAYERS or name in _OPAQUE_LAYERS:
         return flags | LAYER_OUTPUT if flags & FROM_ARRAY else flags
-    if name in _ROOTS or name in _COMPARISONS:
-        return flags & ~FEATURES
-    if name == "div":
-        return flags & ~FEATURES | node.inputs[0].flags
     if name == "mul":
         return flags | FEATURES if not flags & LAYER_OUTPUT and _is_scale_layer(node) else flags
-    if name.startswith("reduce_") and not node.outputs[0].aval.shape:
-        return flags & ~FEATURES
-    return flags | LAYER_OUTPUT if is_embedding(node) else flags
+    if is_embedding(node):
+        return flags | LAYER_OUTPUT
+    if (operands := _get_feature_operands(node)) is not node.inputs:
+        return flags & ~FEATURES | sum(value.flags & FEATURES for value in operands)
+    return flags
+
+
+def _get_feature_operands(node: Node) -> list[Value]:
+    """Features end at a mask, a norm or a divisor, as in normalization and step-size control."""
+    name = node.name
+    if name in _STATISTICS or (name.startswith("reduce_") and not node.outputs[0].aval.shape):
+        return []
+    return node.inputs[:1] if name == "div" else node.inputs
 
 
 def _is_scale_layer(product: Node) -> bool:
@@ -166,7 +170,7 @@ def _propagate_backward(graph: Graph, are_outputs_before_layer: bool) -> None:
             for body in node.bodies:
                 _propagate_backward(body, is_before_layer or is_repeated)
         if is_before_layer or has_layer:
-            for value in node.inputs:
+            for value in _get_feature_operands(node):
                 value.flags |= BEFORE_LAYER
 
 

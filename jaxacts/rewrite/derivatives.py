@@ -52,10 +52,10 @@ def _list_functions(arguments: list[Value]) -> list[Value]:
     functions, members = list(arguments), set(arguments)
     for value in functions:  # The list grows.
         for node in value.consumers:
-            if node.operation and node.outputs[0] not in members:
-                if all(v in members or v.constant is not None for v in node.inputs):
-                    members.add(node.outputs[0])
-                    functions.append(node.outputs[0])
+            is_ready = all(v in members or v.constant is not None for v in node.inputs)
+            if node.operation and is_ready and node.outputs[0] not in members:
+                members.add(node.outputs[0])
+                functions.append(node.outputs[0])
     return functions
 
 

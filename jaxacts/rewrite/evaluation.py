@@ -31,7 +31,7 @@ class Evaluator:
         # A site's other nodes are still evaluated, for code that logs them. XLA removes the rest.
         self._replacements: dict[Node, tuple[str, Callable[..., Any]]] = {}
         self._stacked_names: dict[Node, list[str]] = {}
-        for name, call in ((name, call) for name in calls for call in calls[name]):
+        for name, call in ((key, call) for key in calls for call in calls[key]):
             x, y, factors = call.candidate.x, call.candidate.y, call.candidate.factors
             self._replacements[call.candidate.nodes[-1]] = name, partial(_apply, x, factors, y)
             for tangent, result, nodes in call.derivatives:

@@ -24,7 +24,7 @@ class Role(enum.Enum):
 
     ACTIVATION = "an activation"
     CLAMP = "its input is not the output of a layer"
-    LOSS = "it is part of a loss"
+    LOSS = "it is used as a loss, a margin or an error estimate"
 
 
 def find_role(candidate: Candidate) -> Role | None:
@@ -39,12 +39,12 @@ def find_role(candidate: Candidate) -> Role | None:
         # A random sample and a table of coordinates are clamped, but are not features.
         if not x.flags & (dataflow.FROM_FLOAT_ARRAY | dataflow.FEATURES) or _is_variance(y):
             return None
-        if kind is Kind.CUSTOM and not (_is_layer_output(x) and (is_before_layer or x.producer)):
+        if kind is Kind.CUSTOM and not _is_layer_output(x):
             return None
         producer = _find_producer(x)
         if producer and producer.name == "sub" and producer.inputs[0].constant is not None:
             return Role.LOSS  # The margin of a hinge loss.
-    if not is_before_layer and _is_loss(candidate):
+    if not is_before_layer and (kind is Kind.CUSTOM or _is_loss(candidate)):
         return Role.LOSS
     return Role.ACTIVATION if x.flags & dataflow.FEATURES else Role.CLAMP
 

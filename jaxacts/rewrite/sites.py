@@ -47,6 +47,11 @@ class ActivationSite:
     is_gate: bool = False
     call_count: int = 1
 
+    def format_input(self) -> str:
+        """Returns its stack shape, dtype and shape, as in `12 × float32[8,64]`."""
+        layers = "".join(f"{length} × " for length in self.stack_shape)
+        return f"{layers}{self.dtype}[{','.join(map(str, self.shape))}]"
+
 
 class Call(NamedTuple):
     """One evaluation of an activation in the graph."""

@@ -12,7 +12,7 @@ from jaxacts._recognition.graph import Node
 
 _PACKAGE_DIRECTORY = Path(__file__).parent.parent
 _REWRITE_DIRECTORY = str(_PACKAGE_DIRECTORY / "rewrite")
-_LIBRARIES = ("jax", "flax", "equinox", "haiku", "optax")
+_LIBRARIES = ("jax", "flax", "equinox", "haiku", "keras", "optax")
 # Their frames are not the user's, so they appear in no site's name.
 _INTERNAL_PREFIXES = ("_", "linen", "nnx", "experiments/training")
 _JAXACTS_SCOPE = "jaxacts."

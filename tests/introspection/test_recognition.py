@@ -10,6 +10,7 @@ from flax import nnx
 
 import jaxacts
 from jaxacts._recognition.functions import recognize_function
+from jaxacts._recognition.matching import squared_relu
 from jaxacts.convert import FUNCTIONS
 
 CONFIG = types.SimpleNamespace(slope=0.2)
@@ -38,6 +39,7 @@ def test_copies_and_lambdas_are_recognized(function):
         (compute_gelu, jax.nn.gelu),
         (lambda x: jax.nn.gelu(x, approximate=False), jax.nn.gelu),
         (lambda x: jax.nn.leaky_relu(x, CONFIG.slope), jax.nn.leaky_relu),
+        (lambda x: jnp.square(jnp.maximum(x, 0)), squared_relu),
         (lambda x: jax.nn.elu(x, 0.5), jax.nn.elu),
         (lambda x: jax.nn.celu(x, 2.0), jax.nn.celu),
     ],
@@ -61,7 +63,6 @@ def test_equivalent_expressions_are_recognized(candidate, expected):
         lambda x: x,
         lambda x: jax.nn.relu(x) if x.ndim == 2 else jnp.tanh(x),
         lambda x: jnp.clip(x, 0, 100),
-        lambda x: jax.nn.relu(x) ** 2,
         lambda x: (jax.nn.relu(x),),
         lambda x: jax.nn.relu(x).astype(jnp.bfloat16),
         lambda x: jax.nn.relu(x) + 0 * x.mean(),
@@ -73,30 +74,24 @@ def test_other_callables_are_not_recognized(candidate):
     assert recognize_function(candidate, FUNCTIONS) is None
 
 
-def test_functions_with_side_effects_or_state_are_not_called(capsys):
-    calls, call_count = [], 0
-    rngs, scale = nnx.Rngs(0), nnx.Param(jnp.ones(()))
+def test_objects_and_functions_that_capture_state_are_not_called():
+    calls, rngs, scale = [], nnx.Rngs(0), nnx.Param(jnp.ones(()))
 
-    def record_call(x):
-        calls.append(x)
-
-    def count_call(x):
-        nonlocal call_count
-        call_count += 1
-        return jax.nn.relu(x)
+    class Counter:
+        def __call__(self, x):
+            calls.append(x)
+            return jax.nn.relu(x)
 
     candidates = [
         calls.append,
-        record_call,
-        count_call,
-        jax.jit(count_call),
-        lambda x: record_call(x) or jax.nn.relu(x),
-        lambda x: print(x) or jax.nn.relu(x),
+        Counter(),
+        partial(Counter().__call__),
         lambda x: rngs() is None or jax.nn.relu(x),
         lambda x: scale * jax.nn.relu(x),
+        partial(jax.jit(lambda scale, x: scale * jax.nn.relu(x)), scale[...]),
     ]
-    assert [recognize_function(candidate, FUNCTIONS) for candidate in candidates] == [None] * 8
-    assert (calls, call_count, rngs.default.count[...], capsys.readouterr().out) == ([], 0, 0, "")
+    assert [recognize_function(candidate, FUNCTIONS) for candidate in candidates] == [None] * 6
+    assert (calls, rngs.default.count[...]) == ([], 0)
 
 
 def test_a_known_function_can_be_a_partial_or_impure():
