@@ -20,6 +20,7 @@ _NON_LIBRARY_TESTS = {
     "test_format_v1.py",
     "test_format_v2.py",
     "test_format_v3.py",
+    "test_format_v4.py",
     "test_install.py",
     "test_release_0_2.py",
     "test_results.py",

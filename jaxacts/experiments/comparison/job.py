@@ -78,6 +78,10 @@ class Job:
                 options = dataclasses.replace(options, weight_decay=None)
             if line := self.requested.describe_resolved(options):
                 console.print(line)
+            if study.sites and not console.quiet:
+                from jaxacts.experiments.report import tables  # Matplotlib is slow to import.
+
+                tables.print_table(*tables.format_site_table(study), console)
             runner = Runner(
                 study, plans, self.directory, self.trainers, self.measure_extras, self.on_epoch
             )
@@ -104,6 +108,7 @@ class Job:
                 study.fingerprints |= current.fingerprints
             self.directory.reject_differences(study.describe_differences(current))
             study.add_fingerprints(current)
+            study.sites = current.sites
         learning_rate = self.task.options.peak_learning_rate
         is_default = not self.comparison.learning_rates and self.requested.learning_rate is None
         plans = add_plans(
@@ -124,7 +129,10 @@ class Job:
             digest = hashlib.sha256(repr(fingerprints[REFERENCE_KEY]).encode()).hexdigest()
             config = dataclasses.replace(config, model_id=digest[:12])
         baseline = next(iter(self.activations))
-        return Study(config, baseline, self.comparison.score, fingerprints=fingerprints)
+        sites = list(self.task.sites)
+        return Study(
+            config, baseline, self.comparison.score, fingerprints=fingerprints, sites=sites
+        )
 
     def _verify_version_1(self, study: Study, key: str) -> None:
         if key != REFERENCE_KEY:

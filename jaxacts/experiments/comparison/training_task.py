@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import flax.linen as nn
@@ -14,6 +14,7 @@ from jaxacts.experiments.data.iterables import IterableDataset
 from jaxacts.experiments.errors import UserError
 from jaxacts.experiments.studies.config import StudyConfig
 from jaxacts.experiments.studies.results import SplitName
+from jaxacts.experiments.studies.study import SiteRecord
 from jaxacts.experiments.tasks import Metric
 from jaxacts.experiments.training import Activation, Experiment, Trainer, TrainingOptions
 from jaxacts.experiments.training.activation import Factory
@@ -22,6 +23,7 @@ from jaxacts.experiments.training.forward_pass import get_trace_batch_size
 from jaxacts.experiments.training.inputs import get_abstract_batch
 from jaxacts.experiments.training.options import CUSTOM
 from jaxacts.experiments.training.stored_settings import get_defaults_version
+from jaxacts.rewrite import ActivationSite
 from jaxacts.rewrite.api import Selector
 
 
@@ -36,6 +38,7 @@ class TrainingTask:
         trainer_kwargs: Further keywords of ``Trainer``.
         reference: For a custom model, its trainer as written or with ``ReferenceActivation``.
         base: An unedited model, from which ``build_model`` derives the others.
+        sites: The activations that are replaced in ``base``.
     """
 
     build_model: Callable[[Activation], Any]
@@ -45,6 +48,7 @@ class TrainingTask:
     trainer_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     reference: Trainer | None = None
     base: ModelAdapter | None = None
+    sites: Sequence[SiteRecord] = ()
 
     @classmethod
     def from_builtin_model(
@@ -84,6 +88,7 @@ class TrainingTask:
             # Each run overrides it, but a custom optimizer may require a value.
             options = dataclasses.replace(options, weight_decay=comparison.weight_decays[0])
         base, settings = None, dict[str, Any]()
+        sites: Mapping[str, ActivationSite] = {}
         build_model: Callable[[Activation], Any]
         if not is_model_factory(model):
             reference = Trainer(model, dataset, options, **trainer_kwargs)
@@ -105,7 +110,8 @@ class TrainingTask:
         config = _create_config(
             settings, reference.auto_options, dataset, comparison, reference.task.metric, False
         )
-        return cls(build_model, dataset, options, config, trainer_kwargs, reference, base)
+        records = list(map(_create_site_record, sites.values()))
+        return cls(build_model, dataset, options, config, trainer_kwargs, reference, base, records)
 
     def create_trainer(self, activation: Activation | None, split: SplitName) -> Trainer:
         """Returns a trainer that evaluates on ``split``, and has no other test data.
@@ -146,6 +152,11 @@ class TrainerCache:
 
     def release(self, name_and_split: tuple[str, str] | None) -> None:
         self._trainers.pop(name_and_split, None)
+
+
+def _create_site_record(site: ActivationSite) -> SiteRecord:
+    source = site.source.rpartition("/")[2]
+    return SiteRecord(site.name, site.format_input(), site.call_count, source)
 
 
 def _build_from_factory(model: Callable[[Factory], nn.Module], activation: Activation) -> nn.Module:

@@ -90,6 +90,7 @@ def write_report(summary: Summary, directory: epath.Path) -> epath.Path:
         learning_conclusions=conclusions.format_learning_conclusions(summary),
         learning=tables.format_learning_table(summary),
         tuning=tables.format_tuning_table(summary),
+        sites=tables.format_site_table(summary.study),
         format_optional=tables.format_optional,
         images=images,
         layer_images=layer_images,

@@ -17,6 +17,7 @@ from jaxacts.experiments.report.formatting import (
 )
 from jaxacts.experiments.studies.confidence_intervals import PairedDifference
 from jaxacts.experiments.studies.results import Hyperparameters, RunResult
+from jaxacts.experiments.studies.study import Study
 from jaxacts.experiments.studies.summary import Row, Summary
 
 EQUAL_TIME_NOTE = (
@@ -52,7 +53,7 @@ class Column(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """A table whose first column has activations' names."""
+    """A table whose first column has the names of activations or sites."""
 
     headings: list[str]
     rows: list[list[str]]
@@ -180,6 +181,11 @@ def format_tuning_table(summary: Summary) -> tuple[list[float | None], list[Tuni
             cells = [(format_cell(runs.get(c, [])), c == row.hyperparameters) for c in candidates]
             rows.append(TuningRow(row.activation, weight_decay, cells))
     return rates, rows
+
+
+def format_site_table(study: Study) -> Grid:
+    rows = [[site.name, site.input, str(site.call_count), site.source] for site in study.sites]
+    return Grid(["site", "input", "calls", "source"], rows)
 
 
 def print_summary(summary: Summary, console: Console) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import os
 from collections.abc import Sequence
 
@@ -22,6 +23,12 @@ def merge_studies(parts: Sequence[str | os.PathLike[str]], out: str | os.PathLik
     if not parts:
         raise UserError("merge needs at least one directory, got none.")
     studies, directory = [StudyDirectory(part).read() for part in parts], StudyDirectory(out)
+    # In pairs, because an earlier format has its sites only in its runs.
+    for (first, study), (second, other) in itertools.combinations(
+        zip(parts, studies, strict=True), 2
+    ):
+        if differences := study.describe_site_differences(other):
+            raise UserError(f"{second} does not match {first}: {differences[0]}.")
 
     def merge_plans() -> Study:
         if directory.validate_contents():
@@ -32,6 +39,7 @@ def merge_studies(parts: Sequence[str | os.PathLike[str]], out: str | os.PathLik
             if differences := merged.describe_differences(study, MERGEABLE_OPTIONS):
                 raise UserError(f"{path} does not match {first_path}: {'; '.join(differences)}.")
             merged.add_fingerprints(study)
+            merged.sites = merged.sites or study.sites
             for plan in study.arms:
                 merged.add_plan(plan, allow_larger_grid=False)
             merged.commands = list(dict.fromkeys(merged.commands + study.commands))

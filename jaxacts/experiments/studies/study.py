@@ -10,6 +10,7 @@ from jaxacts.experiments.options import format_flag
 from jaxacts.experiments.studies.config import StudyConfig
 from jaxacts.experiments.studies.fingerprint import REFERENCE_KEY, ModelFingerprint
 from jaxacts.experiments.studies.results import Hyperparameters, RunKey, RunResult, SplitName
+from jaxacts.experiments.training.activation import ORIGINAL
 
 SAME_MODEL_HINT = "if it computes the same as before, pass assume_same_model=True to compare"
 
@@ -60,6 +61,16 @@ class ActivationPlan:
         ]
 
 
+@dataclasses.dataclass(frozen=True)
+class SiteRecord:
+    """A replaced activation of an unedited model; see ``rewrite.ActivationSite``."""
+
+    name: str
+    input: str
+    call_count: int
+    source: str
+
+
 @dataclasses.dataclass
 class Study:
     """The contents of a comparison's directory. The field names are keys of ``study.json``.
@@ -69,6 +80,8 @@ class Study:
         commands: The commands that created the runs.
         fingerprints: For a custom model, its fingerprint with each custom activation and under
             ``REFERENCE_KEY``. A catalog activation is identified by its name, and maps to None.
+        sites: The activations that are replaced in an unedited model. It is empty for any other
+            model, and in a study that jaxacts 0.2.0 wrote.
     """
 
     setup: StudyConfig
@@ -77,6 +90,7 @@ class Study:
     arms: list[ActivationPlan] = dataclasses.field(default_factory=list)
     commands: list[str] = dataclasses.field(default_factory=list)
     fingerprints: dict[str, ModelFingerprint | None] = dataclasses.field(default_factory=dict)
+    sites: list[SiteRecord] = dataclasses.field(default_factory=list)
     runs: dict[RunKey, RunResult] = dataclasses.field(default_factory=dict)
 
     def get_plans(self, split: SplitName) -> dict[str, ActivationPlan]:
@@ -133,9 +147,21 @@ class Study:
     def describe_differences(self, other: Self, ignored_options: Collection[str] = ()) -> list[str]:
         """Returns why the runs of the two studies are not comparable."""
         # Other data or options change the fingerprints too, so those come second.
-        return self.setup.describe_differences(
-            other.setup, ignored_options
-        ) or self._describe_model_differences(other)
+        return (
+            self.setup.describe_differences(other.setup, ignored_options)
+            or self._describe_model_differences(other)
+            or self.describe_site_differences(other)
+        )
+
+    def describe_site_differences(self, other: Self) -> list[str]:
+        """Returns a message if the two replaced different activations of one model."""
+        saved, current = self._list_site_names(), other._list_site_names()
+        if not ((self.sites or other.sites) and saved and current) or saved == current:
+            return []
+        removed, added = (
+            ", ".join(sorted(names)[:5]) or "none" for names in (saved - current, current - saved)
+        )
+        return [f"other activations are replaced (no longer: {removed}; newly: {added})"]
 
     def list_unverified(self) -> list[str]:
         """Returns the fingerprint keys that a custom model's study from version 1 still lacks."""
@@ -149,6 +175,12 @@ class Study:
             self.fingerprints[key] = (
                 saved.add_programs(fingerprint) if saved and fingerprint else fingerprint
             )
+
+    def _list_site_names(self) -> set[str]:
+        """Without ``sites``, they are the layers that the runs have profiled."""
+        runs = (run for run in self.runs.values() if run.activation != ORIGINAL)
+        profiled_names = {layer.name for run in runs for layer in run.layers}
+        return {site.name for site in self.sites} or profiled_names
 
     def _describe_model_differences(self, other: Self) -> list[str]:
         for first, second in ((self, other), (other, self)):

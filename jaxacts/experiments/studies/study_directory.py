@@ -10,7 +10,7 @@ from jaxacts.experiments.storage.versioned_json import open_versioned_json, writ
 from jaxacts.experiments.studies.config import StudyConfig
 from jaxacts.experiments.studies.fingerprint import ModelFingerprint
 from jaxacts.experiments.studies.results import RunResult
-from jaxacts.experiments.studies.study import ActivationPlan, Study
+from jaxacts.experiments.studies.study import ActivationPlan, SiteRecord, Study
 from jaxacts.experiments.training import TrainingOptions
 
 # Like the hardware, these affect only rounding and speed, so merged parts may differ in them.
@@ -69,6 +69,7 @@ class StudyDirectory(OutputDirectory):
                 key: value and ModelFingerprint(**value)
                 for key, value in fields["fingerprints"].items()
             }
+            fields["sites"] = [SiteRecord(**site) for site in fields["sites"]]
             study = Study(**fields)
             names = [study.baseline, *(plan.activation for plan in study.arms)]
             if not all(text.isprintable() for text in (study.setup.describe(), *names)):

@@ -1,3 +1,5 @@
+import json
+import shutil
 import signal
 
 import numpy as np
@@ -9,6 +11,8 @@ from jaxacts.experiments import report
 from jaxacts.experiments.comparison import model_fingerprint
 from jaxacts.experiments.errors import UserError
 from jaxacts.experiments.runtime.signals import Interrupted
+from jaxacts.experiments.studies.merging import merge_studies
+from jaxacts.experiments.studies.study_directory import StudyDirectory
 from jaxacts.experiments.training import Trainer, steps_per_dispatch
 from jaxacts.experiments.training.dispatchers import ResidentDispatcher
 from tests.experiments.comparison.small import (
@@ -108,3 +112,32 @@ def test_weight_decay_is_tuned_with_the_learning_rate(tmp_path):
     assert (summary["original"].learning_rate, summary["original"].weight_decay) == (0.05, 0)
     runs = [run for run in summary.study.runs.values() if run.split == "validation"]
     assert len({run.metric[-1] for run in runs}) == 4
+
+
+def test_table_of_sites_is_printed_once_and_saved(tmp_path, capsys):
+    summary = compare_small_regression(
+        tmp_path, activations=["original", "relu", "elu"], quiet=False, minutes=1e-9
+    )
+    (site,) = summary.study.sites
+    assert (site.name, site.input, site.call_count) == ("Regressor/gelu_0", "float32[64,8]", 1)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if site.name in line]
+    assert rows == [[site.name, site.input, "1", site.source]]
+
+
+def test_study_whose_runs_had_other_sites_opens_but_is_not_extended_or_merged(study, tmp_path):
+    """It imitates jaxacts 0.2.0, which stored no sites and had one for each call of a layer."""
+    directory = shutil.copytree(study[0], tmp_path / "old")
+    fields = json.loads((directory / "study.json").read_text())
+    del fields["sites"]
+    (directory / "study.json").write_text(json.dumps(fields | {"format_version": 3}))
+    merge_studies([directory, study[0]], tmp_path / "same sites")
+    for file in (directory / "runs").iterdir():
+        run = json.loads(file.read_text())
+        run["layers"] += [layer | {"name": "Regressor/gelu_1"} for layer in run["layers"]]
+        file.write_text(json.dumps(run))
+    assert len(StudyDirectory(directory).read().runs) == 6
+    message = r"other activations are replaced \(no longer: Regressor/gelu_1; newly: none\)"
+    with pytest.raises(UserError, match=message):
+        compare_small_regression(directory, assume_same_model=True)
+    with pytest.raises(UserError, match=message):
+        merge_studies([directory, study[0]], tmp_path / "merged")

@@ -38,9 +38,14 @@ def _migrate_result_v2(fields: Fields) -> None:
     fields["metric"] = fields.pop("accuracy")
 
 
+def _migrate_study_v3(fields: Fields) -> None:
+    # They need the user's model, so `compare` adds them after checking them against the runs.
+    fields["sites"] = []
+
+
 MIGRATIONS: dict[str, list[Callable[[Fields], None]]] = {
     "jaxacts run": [_add_provenance],
-    "jaxacts study": [_migrate_study_v1, _migrate_setup_v2],
+    "jaxacts study": [_migrate_study_v1, _migrate_setup_v2, _migrate_study_v3],
     "jaxacts result": [_migrate_setup_v1, _migrate_result_v2],
     "jaxacts paper": [],
 }
