@@ -63,7 +63,7 @@ def list_subprograms(equation: JaxprEqn, name: str, params: Params) -> list[Any]
 
 
 def _iterate_jaxprs(value: Any) -> Iterator[Any]:
-    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+    if is_jaxpr(value):
         yield value
     elif isinstance(value, jax.stages.Traced):
         yield value.jaxpr
@@ -75,6 +75,10 @@ def _iterate_jaxprs(value: Any) -> Iterator[Any]:
         yield from _iterate_jaxprs(
             [getattr(value, f.name, None) for f in dataclasses.fields(value)]
         )
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 
 
 def split_jaxpr(closed: Any) -> tuple[Any, Sequence[Any]]:

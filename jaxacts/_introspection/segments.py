@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+from jaxacts import _jax_compat
+from jaxacts._jax_compat import JaxprEqn, Literal, Var
 
 
 class SegmentEvaluator:
@@ -31,8 +33,8 @@ class SegmentEvaluator:
         leaves = jax.tree.leaves([a for i, a in enumerate(args, 1) if i not in static_argnums])
         self.equation_count = len(jaxpr.eqns)
         self._equations = jaxpr.eqns
-        unique: dict[Hashable, dict[str, Any]] = {}
-        self._params = [unique.setdefault(_compute_operation_key(e), e.params) for e in jaxpr.eqns]
+        unique: dict[Hashable, JaxprEqn] = {}
+        self._operations = [unique.setdefault(_compute_operation_key(e), e) for e in jaxpr.eqns]
         self._input_vars = jaxpr.invars[: len(inputs)]
         self._constants = dict(zip(jaxpr.constvars, traced.consts, strict=True))
         self._constants |= zip(jaxpr.invars[len(inputs) :], leaves, strict=True)
@@ -80,15 +82,16 @@ class SegmentEvaluator:
             zip(self._input_vars, inputs, strict=True)
         )
         for index in range(self._position, stop):
-            equation = self._equations[index]
-            primitive = equation.primitive
+            equation, operation = self._equations[index], self._operations[index]
             operands = [
                 var.val if isinstance(var, Literal) else values.get(var, arguments.get(var))
                 for var in equation.invars
             ]
-            with equation.ctx.manager:
-                result = primitive.bind(*operands, **primitive.get_bind_params(self._params[index]))
-            results = jax.block_until_ready(result if primitive.multiple_results else [result])
+            results = jax.block_until_ready(
+                _jax_compat.call_in_context(
+                    equation, _jax_compat.bind_equation, operation, *operands
+                )
+            )
             values.update(zip(equation.outvars, results, strict=True))
             for var in (*equation.invars, *equation.outvars):
                 if not isinstance(var, Literal) and self._last_use.get(var, index) == index:
@@ -107,9 +110,9 @@ def _compute_operation_key(equation: JaxprEqn) -> Hashable:
 def _compute_param_key(value: Any) -> Hashable:
     if type(value) is tuple:
         return tuple(map(_compute_param_key, value))
-    if not isinstance(value, Jaxpr | ClosedJaxpr):
+    if not _jax_compat.is_jaxpr(value):
         return value
-    jaxpr = getattr(value, "jaxpr", value)
+    jaxpr, constants = _jax_compat.split_jaxpr(value)
     var_indices: dict[Var, int] = {}
 
     def compute_atom_keys(atoms: Sequence[Any]) -> Hashable:
@@ -121,7 +124,7 @@ def _compute_param_key(value: Any) -> Hashable:
         )
 
     return (
-        tuple(map(id, getattr(value, "consts", ()))),
+        tuple(map(id, constants)),
         compute_atom_keys([*jaxpr.constvars, *jaxpr.invars]),
         *(
             (_compute_operation_key(e), compute_atom_keys([*e.invars, *e.outvars]))

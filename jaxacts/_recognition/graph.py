@@ -44,6 +44,11 @@ class Value:
     destinations: "tuple[Value, ...]" = ()
     flags: int = 0
 
+    @property
+    def readers(self) -> "tuple[Node, ...]":
+        """Its consumers, including dead code such as a forward pass whose gradient is used."""
+        return *self.consumers, *self.dead_consumers
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Node:

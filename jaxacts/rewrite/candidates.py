@@ -68,7 +68,7 @@ class Candidate(NamedTuple):
 def find_candidates(graph: Graph) -> list[Candidate]:
     """Returns the largest disjoint matches in `graph`, excluding its bodies, in program order."""
     dominators = _find_dominators(graph)
-    matches = []
+    matches: list[Candidate] = []
     for node in graph.leaves:
         if not (node.operation and is_floating(y := node.outputs[0])):
             continue
@@ -76,11 +76,18 @@ def find_candidates(graph: Graph) -> list[Candidate]:
             matches += filter(None, (_match_subgraph(x, y, {}) for x in dominators[y]))
         elif y.flags & FEATURES:
             matches += filter(None, [_match_product(y, dominators), _match_parametric(y)])
+    # A backward pass only repeats the activations of its forward pass.
+    matches = [c for c in matches if "transpose" not in c.nodes[-1].list_transforms()]
     known = _drop_scaled_copies([c for c in matches if c.kind in (Kind.RECTIFIER, Kind.GATE)])
+    maximal = list(_select_disjoint(sorted(known, key=lambda c: (_is_exposed(c), -len(c.nodes)))))
+    known_nodes = {node for candidate in maximal for node in candidate.nodes}
     unknown = [
-        c for c in matches if c.kind in (Kind.CUSTOM, Kind.OTHER) and _is_complete(c, dominators)
+        c
+        for c in matches
+        if c.kind in (Kind.CUSTOM, Kind.OTHER)
+        and c.nodes[-1] not in known_nodes
+        and _is_complete(c, dominators)
     ]
-    maximal = _select_disjoint(sorted(known, key=lambda c: (_is_exposed(c), -len(c.nodes))))
     # Reading the sigmoid inside SiLU does not hide the SiLU, which outranks it below.
     exposed = [c for c in known if c.kind is Kind.RECTIFIER and _is_exposed(c)]
 
@@ -122,7 +129,7 @@ def _match_subgraph(x: Value, y: Value, substitutes: Mapping[Value, float]) -> C
 
 def _match_product(y: Value, dominators: _Dominators) -> Candidate | None:
     """Matches a product in which other factors separate those of a rectifier."""
-    factors, pending = [], [y]
+    factors, pending = list[Value](), [y]
     while pending and len(factors) + len(pending) <= _MAX_CHAIN_LENGTH:
         node = (value := pending.pop()).producer
         is_inner = value is y or len(value.consumers) <= 1
@@ -197,11 +204,13 @@ def _is_complete(candidate: Candidate, dominators: _Dominators) -> bool:
 
 def _is_exposed(candidate: Candidate) -> bool:
     """Whether its inner values have other uses, such as logging. Those keep the old values."""
+    if candidate.factors:
+        return True
+    if "jvp" in candidate.nodes[-1].list_transforms():
+        return False  # Its derivative always reads them.
     members = set(candidate.nodes)
     inner_values = (node.outputs[0] for node in candidate.nodes[:-1])
-    return bool(candidate.factors) or any(
-        value.is_output or not members.issuperset(value.consumers) for value in inner_values
-    )
+    return any(v.is_output or not members.issuperset(v.consumers) for v in inner_values)
 
 
 def _select_disjoint(candidates: list[Candidate]) -> Iterator[Candidate]:

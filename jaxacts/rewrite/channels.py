@@ -114,7 +114,7 @@ def _find_input_axis(y: Value) -> int | None:
             continue
         visited.add(value)
         stack += _iterate_linked(value, layout, value.destinations)
-        for node in (*value.consumers, *value.dead_consumers)[::-1]:
+        for node in value.readers[::-1]:
             side, numbers = node.inputs.index(value), node.params.get("dimension_numbers", ())
             if node.name == "dot_general" and len(numbers[0][side]) == 1:
                 return layout.resolve_axes(value)[numbers[0][side][0]]

@@ -101,7 +101,8 @@ class Evaluator:
             return outputs[: len(carry)], outputs[len(carry) :]
 
         # `scan` accepts a symbolic length only from its inputs.
-        options = _jax_compat.get_scan_options(node.params) | ({"length": None} if xs else {})
+        options = _jax_compat.get_scan_options(node.params)
+        options["length"] = None if xs else options["length"]
         carry, ys = jax.lax.scan(take_step, list(carry), (xs, stacked), **options)
         return [*carry, *ys]
 

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterator
 
-from jaxacts._recognition.graph import Node, Value, is_affine
+from jaxacts._recognition.graph import Node, Value, is_affine, is_floating
 from jaxacts.rewrite import dataflow
 from jaxacts.rewrite.candidates import Candidate, Kind
 from jaxacts.rewrite.dataflow import LAYOUT_PRIMITIVES, LINEAR_LAYERS, walk_values
@@ -64,14 +64,23 @@ def _is_layer_input(y: Value) -> bool:
     def iterate_successors(value: Value) -> Iterator[Value]:
         yield from value.destinations
         for node in value.consumers:
-            if node.name in _CONNECTING_PRIMITIVES or is_affine(node):
+            is_sample = node.name == "mul" and any(map(_is_noise, node.inputs))
+            if (node.name in _CONNECTING_PRIMITIVES or is_affine(node)) and not is_sample:
                 yield node.outputs[0]
 
     return bool(y.flags & dataflow.BEFORE_LAYER) and any(
         node.name in LINEAR_LAYERS
         for value in walk_values([y], iterate_successors)
-        for node in (*value.consumers, *value.dead_consumers)
+        for node in value.readers
     )
+
+
+def _is_noise(value: Value) -> bool:
+    """Unlike a dropout mask, noise is a floating-point number from the start."""
+    if value.constant is not None or value.flags & dataflow.FROM_FLOAT_ARRAY:
+        return False
+    node = _find_producer(value)
+    return node is not None and is_floating(node.outputs[0])
 
 
 def _is_variance(value: Value, depth: int = 8) -> bool:

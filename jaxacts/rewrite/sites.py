@@ -13,7 +13,7 @@ from jaxacts._recognition.graph import Graph, Node
 from jaxacts.rewrite import obstacles
 from jaxacts.rewrite.candidates import Candidate, Kind, find_candidates
 from jaxacts.rewrite.dataflow import analyze_dataflow
-from jaxacts.rewrite.derivatives import Derivative, find_derivatives
+from jaxacts.rewrite.derivatives import Derivative, pair_with_derivatives
 from jaxacts.rewrite.roles import Role, find_role
 from jaxacts.rewrite.sources import Sources, find_defining_line, is_in_jaxacts
 from jaxacts.rewrite.tracing import TracedCall
@@ -143,22 +143,18 @@ def locate_sites(
 
 
 def _list_calls(graph: Graph, stack_scans: bool | None) -> list[Call]:
-    layer_scans, calls, derivative_nodes = analyze_dataflow(graph), [], set()
-    for candidate in _iterate_candidates(graph):
-        if not (role := find_role(candidate)) or is_in_jaxacts(node := candidate.nodes[-1]):
-            continue
-        if "transpose" in (transforms := node.list_transforms()):
-            continue  # A backward pass only repeats the activations of its forward pass.
-        scans = [
-            ancestor
-            for ancestor in node.iterate_ancestors()
-            if ancestor.name == "scan"
-            and (ancestor in layer_scans if stack_scans is None else stack_scans)
-        ]
-        derivatives = find_derivatives(candidate) if transforms.count("jvp") == 1 else []
-        derivative_nodes |= {n for d in derivatives for n in d.nodes} - set(candidate.nodes)
-        calls.append(Call(candidate, role, scans[::-1], derivatives))
-    return [call for call in calls if call.candidate.nodes[-1] not in derivative_nodes]
+    layer_scans, calls = analyze_dataflow(graph), []
+    candidates = [c for c in _iterate_candidates(graph) if not is_in_jaxacts(c.nodes[-1])]
+    for candidate, derivatives in pair_with_derivatives(candidates):
+        if role := find_role(candidate):
+            scans = [
+                node
+                for node in candidate.nodes[-1].iterate_ancestors()
+                if node.name == "scan"
+                and (node in layer_scans if stack_scans is None else stack_scans)
+            ]
+            calls.append(Call(candidate, role, scans[::-1], derivatives))
+    return calls
 
 
 def _iterate_candidates(graph: Graph) -> Iterator[Candidate]:

@@ -68,13 +68,14 @@ class Sources:
         return self._user_frames[node]
 
 
+def find_defining_frame(node: Node) -> Frame | None:
+    """Returns the innermost frame outside JAX. In a library's layer, all its callers share it."""
+    frames = (frame for ancestor in node.iterate_ancestors() for frame in _iterate_frames(ancestor))
+    return next((f for f in frames if not f[0].co_filename.startswith(JAX_DIRECTORY)), None)
+
+
 def find_defining_line(node: Node) -> str:
-    """Returns the innermost line outside JAX. In a library's layer, all its callers share it."""
-    for ancestor in node.iterate_ancestors():
-        for code, offset in _iterate_frames(ancestor):
-            if not code.co_filename.startswith(JAX_DIRECTORY):
-                return _format_line(code, offset)
-    return "unknown"
+    return _format_line(*frame) if (frame := find_defining_frame(node)) else "unknown"
 
 
 def is_in_jaxacts(node: Node) -> bool:

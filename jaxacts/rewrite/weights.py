@@ -81,7 +81,7 @@ class WeightFinder:
         """Returns the last layer in program order on which `x` depends."""
         if not x.flags & dataflow.AFTER_LAYER:
             return None
-        queue, visited = [(0, 0, x)], {x}
+        queue, visited = [(0.0, 0, x)], {x}
         while queue:
             value = heapq.heappop(queue)[-1]
             if (layer := _get_layer(value)) and self._has_weights(layer):
@@ -153,7 +153,7 @@ def _find_next_layer(y: Value) -> Node | None:
     visited, pending = set(), [y] if y.flags & dataflow.BEFORE_LAYER else []
     while True:
         for value in walk_values(pending, lambda value: value.destinations):
-            for node in (*value.consumers, *value.dead_consumers):
+            for node in value.readers:
                 if node not in visited and not node.bodies:
                     visited.add(node)
                     heapq.heappush(queue, (node.index, len(visited), node, value))
@@ -172,7 +172,7 @@ def _iterate_summands(x: Value) -> Iterator[Value]:
         node = value.producer
         if not (node and (node.name == "add" or node.name in dataflow.LAYOUT_PRIMITIVES)):
             return []
-        return [term for term in node.inputs if len(term.consumers) + len(term.dead_consumers) == 1]
+        return [term for term in node.inputs if len(term.readers) == 1]
 
     return walk_values([x], list_terms)
 

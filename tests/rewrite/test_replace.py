@@ -15,20 +15,10 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxacts
 from jaxacts import calibration, optim, penalties, plots, rewrite
+from tests.rewrite.models import LAYERS, W, X, apply_block, assert_close, perturb, replace_prelu
 from tests.rewrite.test_find import SPELLINGS
 
-RNG = np.random.default_rng(0)
-X, W, LAYERS = (np.float32(RNG.normal(size=s) / 2) for s in [(8, 6), (6, 6), (3, 6, 6)])
 replace_activations = functools.partial(rewrite.replace_activations, quiet=True)
-assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
-
-
-def perturb(activations):
-    return jax.tree.map(lambda p: p + np.float32(RNG.normal(size=p.shape) / 4), activations)
-
-
-def apply_block(x, w, activation=jax.nn.relu):
-    return activation(x @ w) @ w
 
 
 def create_mesh(axis_type):
@@ -329,3 +319,112 @@ def test_helpers_and_export_accept_a_rewritten_function():
     assert_close(y, np.maximum(x, 0))
     exported = jax.export.export(jax.jit(functools.partial(new_fn, activations)))(X, LAYERS)
     assert_close(exported.call(X, LAYERS), new_fn(activations, X, LAYERS))
+
+
+def test_finished_rows_of_a_mapped_while_loop_stay():
+    def iterate(row, w, activation=jax.nn.relu):
+        def take_step(carry):
+            return carry[0] + 1, apply_block(carry[1], w, activation)
+
+        return jax.lax.while_loop(lambda carry: carry[0] < 4 * row[0], take_step, (0.0, row))
+
+    new_fn, activations = replace_prelu(jax.vmap(iterate, (0, None)), X, W)
+    (activation,) = (activations := perturb(activations)).values()
+    expected = jax.vmap(lambda row: iterate(row, W, activation))(X)
+    assert len(set(expected[0].tolist())) > 1
+    jax.tree.map(assert_close, new_fn(activations, X, W), expected)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_shardings_of_an_inner_jit_are_kept(axis_type):
+    rows, whole = (NamedSharding(create_mesh(axis_type), jax.P(*axes)) for axes in (["data"], []))
+    fn = jax.jit(apply_block, in_shardings=(whole, None), out_shardings=rows)
+    new_fn, activations = replace_prelu(fn, X, W)
+    (activation,) = (activations := perturb(activations)).values()
+    y = jax.jit(new_fn)(activations, X, W)
+    assert y.sharding.is_equivalent_to(rows, 2)
+    assert_close(y, apply_block(X, W, activation))
+
+
+def test_activation_trains_inside_auto_axes():
+    def apply_model(x, w, *activation):
+        return jax.sharding.auto_axes(apply_block, out_sharding=jax.P("data"))(x, w, *activation)
+
+    with jax.set_mesh(create_mesh(AxisType.Explicit)):
+        x, w = jax.device_put((X, W), (jax.P("data"), jax.P()))
+        new_fn, activations = replace_prelu(apply_model, x, w)
+        args = perturb(activations), x, w
+        actual = compute_value_and_gradients(new_fn, *args)
+        expected = compute_value_and_gradients(
+            lambda a, x, w: apply_model(x, w, *a.values()), *args
+        )
+    jax.tree.map(assert_close, actual, expected)
+
+
+def test_custom_jvp_with_a_key_and_an_integer_is_entered():
+    def drop_units(h, key, count, activation=jax.nn.relu):
+        return activation(h) * jax.random.uniform(key, h.shape) * count.astype(h.dtype)
+
+    function = jax.custom_jvp(lambda *args: drop_units(*args))
+    function.defjvp(lambda p, t: jax.jvp(lambda h: drop_units(h, *p[1:]), p[:1], t[:1]))
+    args = jax.random.key(1), jnp.array(2)
+    new_fn, activations = replace_prelu(lambda x, *args: function(x @ W, *args) @ W, X, *args)
+    (activation,) = (activations := perturb(activations)).values()
+    assert_close(new_fn(activations, X, *args), drop_units(X @ W, *args, activation) @ W)
+
+
+def test_nnx_reference_variables_are_updated_in_place():
+    with nnx.var_defaults(ref=True):
+        model = NnxNetwork()
+    expected_model = NnxNetwork()
+    new_fn, activations = replace_prelu(NnxNetwork.__call__, model, X)
+    for call in (new_fn, jax.jit(new_fn)):
+        assert_close(call(activations, model, X), expected_model(X))
+        assert_close(model.norm.mean[...], expected_model.norm.mean[...])
+    assert isinstance(model.norm.mean.get_raw_value(), jax.Ref)
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.squareplus])
+def test_long_chains_of_operations_need_no_recursion(activation):
+    def apply_chain(x):
+        return functools.reduce(lambda x, _: jax.lax.neg(x), range(1100), x)
+
+    def apply_model(x, w):
+        return apply_chain(activation(apply_chain(x @ w) + x)) @ w
+
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    _, activations = replace_prelu(apply_model, x, W, per_channel=True)
+    assert [(a.axis, a.num_channels) for a in activations.values()] == [(-1, 6)]
+
+
+def normalize_groups(x, shape):
+    groups = x.reshape(shape)
+    return jax.nn.standardize(groups).reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    "normalize",
+    [
+        eqx.nn.GroupNorm(2, 4),
+        functools.partial(normalize_groups, shape=(2, -1)),
+        jax.checkpoint(functools.partial(normalize_groups, shape=(2, 2, -1))),
+    ],
+)
+def test_channel_axis_is_first_after_a_channels_first_group_norm(normalize):
+    convolution = eqx.nn.Conv2d(1, 4, 3, key=jax.random.key(0))
+    model = jax.vmap(lambda image: jax.nn.relu(normalize(convolution(image))))
+    images = jax.ShapeDtypeStruct((4, 1, 6, 6), np.float32)  # Every axis has length 4.
+    _, activations = replace_prelu(model, images, per_channel=True)
+    assert [(a.axis, a.num_channels) for a in activations.values()] == [(-3, 4)]
+
+
+def test_channel_axis_comes_from_the_layer_after_pooling_or_must_be_given():
+    def apply_model(x, w, head):
+        return head(jax.nn.relu((x @ w).reshape(8, 3, 2)), w)
+
+    _, activations = replace_prelu(
+        apply_model, X, W, lambda h, w: h.mean(2) @ w[:3], per_channel=True
+    )
+    assert [activation.axis for activation in activations.values()] == [-2]
+    with pytest.raises(ValueError, match="may be -1 or -2 or -3"):
+        replace_prelu(apply_model, X, W, lambda h, w: h, per_channel=True)

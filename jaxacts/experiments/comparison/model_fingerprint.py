@@ -17,11 +17,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core, linear_util
-from jax.interpreters import partial_eval
 from scipy import special
 
 import jaxacts
+from jaxacts import _jax_compat
+from jaxacts._jax_compat import Jaxpr, JaxprEqn, Literal
 from jaxacts.experiments.studies.fingerprint import ModelFingerprint
 from jaxacts.experiments.studies.results import round_significant
 from jaxacts.experiments.tasks.custom import CustomTask
@@ -62,7 +62,7 @@ def compute_fingerprint(trainer: Trainer, adapter: ModelAdapter | None = None) -
         traced = jax.jit(lambda *args: _compute_probes(trainer, model, *args)).trace(x, targets)
         probes = dict(traced.lower().compile(trainer.sharding.run_once_options)(x, targets))
     metric_values = _probe_metric(trainer, probes["outputs in evaluation"])
-    jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr.jaxpr, True, instantiate=True)
+    jaxpr, _ = _jax_compat.remove_dead_code(traced.jaxpr, keep_inputs=True)
     lines = [*map(_describe_value, traced.jaxpr.consts), *_describe_jaxpr(jaxpr)]
     program = "\n".join([*lines, *map(_describe_value, metric_values.values())])
     is_opaque = any(line.startswith(_OPAQUE_PRIMITIVES) for line in lines)
@@ -161,15 +161,13 @@ def _project_tree(tree: Any) -> list[float]:
     return round_significant(sketch, 6)
 
 
-def _describe_toolchain(jaxpr: core.Jaxpr) -> str:
+def _describe_toolchain(jaxpr: Jaxpr) -> str:
     """Returns everything but the model that can change the digest of ``jaxpr``."""
     versions = [f"{name} {metadata.version(name)}" for name in ("jax", "flax", "optax", "numpy")]
     # Source files, because installations from different commits can share a version number. Only
     # those that contributed an equation count, so that most upgrades keep the exact comparison.
-    tracebacks: set[Any] = {
-        equation.source_info.traceback for equation in _iterate_equations(jaxpr)
-    }
-    files = {code.co_filename for t in tracebacks if t for code in t.raw_frames()[0]}
+    stacks = map(_jax_compat.list_frames, _iterate_equations(jaxpr))
+    files = {code.co_filename for stack in stacks for code, _ in stack}
     directory = str(Path(jaxacts.__file__).parent)
     sources = sorted(file for file in files | {__file__} if file.startswith(f"{directory}/"))
     checksum = zlib.crc32(b"".join(Path(file).read_bytes() for file in sources))
@@ -178,33 +176,33 @@ def _describe_toolchain(jaxpr: core.Jaxpr) -> str:
     )
 
 
-def _iterate_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+def _iterate_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     yield from jaxpr.eqns
-    for inner in core.subjaxprs(jaxpr):
+    for inner in _jax_compat.subjaxprs(jaxpr):
         yield from _iterate_equations(inner)
 
 
-def _list_constants(jaxpr: core.Jaxpr) -> list[float]:
+def _list_constants(jaxpr: Jaxpr) -> list[float]:
     """Returns the floating-point scalars, except those that any refactoring of JAX may add."""
     literals = (
         atom
         for equation in _iterate_equations(jaxpr)
         for atom in equation.invars
-        if isinstance(atom, core.Literal) and not np.shape(atom.val)
+        if isinstance(atom, Literal) and not np.shape(atom.val)
     )
     values = {float(x.val) for x in literals if jnp.issubdtype(x.aval.dtype, jnp.floating)}  # type: ignore[attr-defined]
     significant = [x for x in values if abs(x) < 1e30 and abs(x) not in (0, 0.5, 1, 2)]
     return sorted(set(round_significant(significant, 6)))
 
 
-def _describe_jaxpr(jaxpr: core.Jaxpr) -> Iterator[str]:
+def _describe_jaxpr(jaxpr: Jaxpr) -> Iterator[str]:
     """Yields a line per equation, with constants but without names or source locations."""
     indices: dict[Any, int] = {}
 
     def describe_atoms(atoms: Any) -> list[str]:
         return [
             _describe_value(atom.val)
-            if isinstance(atom, core.Literal)
+            if isinstance(atom, Literal)
             else f"{indices.setdefault(atom, len(indices))}:{atom.aval.str_short()}"
             for atom in atoms
         ]
@@ -215,9 +213,10 @@ def _describe_jaxpr(jaxpr: core.Jaxpr) -> Iterator[str]:
         yield f"{equation.primitive.name} {operands}"
         for name, value in sorted(equation.params.items()):
             for item in value if isinstance(value, tuple) else [value]:
-                if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
-                    yield from map(_describe_value, getattr(item, "consts", ()))
-                    yield from _describe_jaxpr(getattr(item, "jaxpr", item))
+                if _jax_compat.is_jaxpr(item):
+                    inner, constants = _jax_compat.split_jaxpr(item)
+                    yield from map(_describe_value, constants)
+                    yield from _describe_jaxpr(inner)
                 elif name != "name":
                     yield f"{name}={_describe_value(item)}"
     yield f"outputs {describe_atoms(jaxpr.outvars)}"
@@ -232,7 +231,5 @@ def _describe_value(value: Any) -> str:
     if isinstance(value, int | float | complex | str | np.dtype | tuple | list):
         return repr(value)
     # Rules and thunks have no stable text. The gradient's equations contain their effect.
-    is_code = (
-        callable(value) or isinstance(value, linear_util.WrappedFun) or " at 0x" in repr(value)
-    )
+    is_code = _jax_compat.is_python_rule(value) or " at 0x" in repr(value)
     return type(value).__name__ if is_code else repr(value)

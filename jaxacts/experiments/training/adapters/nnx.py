@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
-from jax.interpreters import partial_eval
 
+from jaxacts._jax_compat import remove_dead_code
 from jaxacts.experiments.errors import UserError
 from jaxacts.experiments.signatures import has_parameter
 from jaxacts.experiments.training.adapters import modes
@@ -83,7 +83,7 @@ class NNXAdapter(ModelAdapter):
 
             state, params = (variables.get(name, {}) for name in ("state", "params"))
             jaxpr = jax.make_jaxpr(predict)(key, state, params, x).jaxpr
-            return partial_eval.dce_jaxpr(jaxpr, True)[1][: 1 + len(jax.tree.leaves(state))]
+            return remove_dead_code(jaxpr)[1][: 1 + len(jax.tree.leaves(state))]
 
         if (used := find_used_inputs({}))[0]:
             modes.reject_mode(self._name, "it draws random numbers in evaluation")
