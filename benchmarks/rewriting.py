@@ -3,6 +3,7 @@
 Run `python -m benchmarks.rewriting`. It prints the table in docs/performance.md.
 """
 
+import gc
 import time
 from collections.abc import Callable
 from functools import partial
@@ -29,12 +30,10 @@ class Transformer(nn.Module):
 
 
 def measure_seconds(function: Callable[[], object]) -> float:
-    def measure_once() -> float:
-        start_time = time.process_time()
-        function()
-        return time.process_time() - start_time
-
-    return min(measure_once() for _ in range(_ROUND_COUNT))
+    gc.collect()  # The garbage of an earlier call is not this one's cost.
+    start_time = time.process_time()
+    function()
+    return time.process_time() - start_time
 
 
 def measure_model(layer_count: int) -> list[object]:
@@ -43,9 +42,15 @@ def measure_model(layer_count: int) -> list[object]:
     replace = partial(rewrite.replace_activations, model.apply, variables, x, quiet=True)
     new_fn, activations = replace()
     # A new partial each time, so that JAX's trace cache does not answer.
-    tracing = measure_seconds(lambda: jax.make_jaxpr(partial(model.apply))(variables, x))
-    calling = measure_seconds(lambda: jax.make_jaxpr(partial(new_fn))(activations, variables, x))
-    ratios = (seconds / tracing for seconds in (measure_seconds(replace), calling))
+    functions = (
+        lambda: jax.make_jaxpr(partial(model.apply))(variables, x),
+        replace,
+        lambda: jax.make_jaxpr(partial(new_fn))(activations, variables, x),
+    )
+    # Interleaved, so that a change in the machine's load affects all three.
+    rounds = [list(map(measure_seconds, functions)) for _ in range(_ROUND_COUNT)]
+    tracing, *others = np.min(rounds, axis=0)
+    ratios = (seconds / tracing for seconds in others)
     return [layer_count, f"{tracing:.2f} s", *(f"{ratio:.2f}×" for ratio in ratios)]
 
 

@@ -165,7 +165,8 @@ def bind_equation(equation: JaxprEqn, *inputs: Any) -> Sequence[Any]:
 def call_in_context[T](equation: JaxprEqn, function: Callable[..., T], *args: Any) -> T:
     """Calls `function` with the equation's source location, named scopes and mesh."""
     source_info = equation.source_info
-    name_stack = source_info_util.current_name_stack() + source_info.name_stack
+    outer_stack, name_stack = source_info_util.current_name_stack(), source_info.name_stack
+    name_stack = outer_stack + name_stack if outer_stack.stack else name_stack
     context = source_info_util.user_context(source_info.traceback, name_stack=name_stack)
     with context, equation.ctx.manager:
         return function(*args)

@@ -55,7 +55,7 @@ GATES: dict[Function, str] = {
 } | {unit_clamp: "unit_clamp"}
 _NAMES = RECTIFIERS | GATES
 _ELEMENTARY_FUNCTIONS: dict[str, Any] = {
-    name: getattr(np, name) for name in ("sin", "cos", "exp", "abs", "square")
+    name: getattr(np, name) for name in ("sin", "cos", "exp", "square")
 }
 
 

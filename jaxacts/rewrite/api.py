@@ -23,7 +23,7 @@ from jaxacts.rewrite.replacements import (
 )
 from jaxacts.rewrite.roles import Role
 from jaxacts.rewrite.sites import ActivationSite, LocatedSite, locate_sites
-from jaxacts.rewrite.tracing import TracedCall, trace_call
+from jaxacts.rewrite.tracing import TracedCall, pause_garbage_collection, trace_call
 
 type Selector = str | Collection[str] | Callable[[ActivationSite], bool] | None
 
@@ -157,7 +157,8 @@ class _RewrittenFunction(RewrittenFunction):
         sites, unknown_sites = self._example.match_sites(call, self._locate(call))
         self._report_unknown_sites(_select_sites(unknown_sites, self._where), bool(sites))
         evaluator = Evaluator({name: located.calls for name, located in sites.items()})
-        return call.finish(evaluator.evaluate(call.graph, activations, *call.arrays))
+        with pause_garbage_collection():
+            return call.finish(evaluator.evaluate(call.graph, activations, *call.arrays))
 
     def _check_activations(self, activations: Any) -> None:
         if not isinstance(activations, Mapping):
@@ -223,7 +224,7 @@ def _format_obstacles(obstacles: Mapping[str, str]) -> str:
 
 
 def _format_exclusions(sites: list[LocatedSite], selected_names: Collection[str] = ()) -> str:
-    """Lists the rectifiers that count as clamps or losses, in case one is an activation."""
+    """Lists the functions that count as clamps or losses, in case one is an activation."""
     lines = [
         f"\n  {s.site.name} at {s.site.source.rpartition('/')[2]}: {s.role.value}"
         for s in sites

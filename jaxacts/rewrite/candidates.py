@@ -73,11 +73,14 @@ def find_candidates(graph: Graph) -> list[Candidate]:
         if not (node.operation and is_floating(y := node.outputs[0])):
             continue
         if y in dominators:
-            matches += filter(None, (_match_subgraph(x, y, {}) for x in dominators[y]))
+            results = [_match_subgraph(x, y, {}) for x in dominators[y]]
         elif y.flags & FEATURES:
-            matches += filter(None, [_match_product(y, dominators), _match_parametric(y)])
-    # A backward pass only repeats the activations of its forward pass.
-    matches = [c for c in matches if "transpose" not in c.nodes[-1].list_transforms()]
+            results = [_match_product(y, dominators), _match_parametric(y)]
+        else:
+            continue
+        # A backward pass only repeats the activations of its forward pass.
+        if any(results) and "transpose" not in node.list_transforms():
+            matches += filter(None, results)
     known = _drop_scaled_copies([c for c in matches if c.kind in (Kind.RECTIFIER, Kind.GATE)])
     maximal = list(_select_disjoint(sorted(known, key=lambda c: (_is_exposed(c), -len(c.nodes)))))
     known_nodes = {node for candidate in maximal for node in candidate.nodes}
@@ -135,7 +138,12 @@ def _match_product(y: Value, dominators: _Dominators) -> Candidate | None:
         is_inner = value is y or len(value.consumers) <= 1
         if node and is_inner and node.name == "mul":
             pending += node.inputs
-        elif node and is_inner and node.name == "div" and node.inputs[1] in dominators:
+        elif (
+            node
+            and is_inner
+            and node.name == "div"
+            and (is_affine(node) or node.inputs[1] in dominators)
+        ):
             pending.append(node.inputs[0])
         elif value.constant is None:
             factors.append(value)

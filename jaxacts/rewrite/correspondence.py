@@ -50,6 +50,11 @@ class ExampleLayers:
             has_same_index = group_sizes[group] == self._group_sizes[group]
             if is_free and has_same_index and self._has_same_weights(traced, located):
                 matches[name] = located
+            elif self._is_further_call(located):
+                raise ValueError(
+                    f"With these arguments {name} is a further call of a replaced layer, and has "
+                    "no activation. Pass share_calls=True, or the example's number of steps."
+                )
             elif is_free and name in self._replaced_names:
                 raise ValueError(
                     f"With these arguments {name} is not the example's layer: "
@@ -68,6 +73,10 @@ class ExampleLayers:
             if cause := located.find_obstacle() or _describe_change(located, self._layers[name]):
                 raise ValueError(f"With these arguments {name} cannot be replaced: {cause}.")
         return replaced, unknown
+
+    def _is_further_call(self, located: LocatedSite) -> bool:
+        first_call = self._names.get(located.key._replace(call_index=0))
+        return bool(located.key.weights) and first_call in self._replaced_names
 
     def _has_same_weights(self, traced: TracedCall, located: LocatedSite) -> bool:
         """With the example's static arguments, other closed-over weights are an update."""

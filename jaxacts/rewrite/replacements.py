@@ -113,17 +113,15 @@ def _drop_channel_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def format_table(rows: Sequence[tuple[LocatedSite, ActivationPytree, float]]) -> str:
     """Formats each site with its replacement and their largest difference."""
-    lines = [("site", "input", "new activation", "parameters", "max difference", "source")]
+    lines = [("site", "input", "new activation", "parameters", "max difference", "calls", "source")]
     for located, activation, error in rows:
         site = located.site
-        layers = "".join(f"{length} × " for length in site.stack_shape)
         kind = ("bipolar " if activation.bipolar else "") + activation.kind
         if activation.num_channels is not None:
             kind += f", per channel on axis {activation.axis}"
         size = sum(leaf.size for leaf in jax.tree.leaves(activation))
-        shape = f"{layers}{site.dtype}[{','.join(map(str, site.shape))}]"
-        lines.append(
-            (site.name, shape, kind, f"{size:,}", f"{error:.2g}", site.source.rpartition("/")[2])
-        )
+        numbers = f"{size:,}", f"{error:.2g}", str(site.call_count)
+        source = site.source.rpartition("/")[2]
+        lines.append((site.name, site.format_input(), kind, *numbers, source))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

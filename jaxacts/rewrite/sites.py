@@ -16,7 +16,7 @@ from jaxacts.rewrite.dataflow import analyze_dataflow
 from jaxacts.rewrite.derivatives import Derivative, pair_with_derivatives
 from jaxacts.rewrite.roles import Role, find_role
 from jaxacts.rewrite.sources import Sources, find_defining_line, is_in_jaxacts
-from jaxacts.rewrite.tracing import TracedCall
+from jaxacts.rewrite.tracing import TracedCall, pause_garbage_collection
 from jaxacts.rewrite.weights import WeightFinder, Weights
 
 
@@ -99,6 +99,7 @@ class LocatedSite(NamedTuple):
         return next(filter(None, causes), None)
 
 
+@pause_garbage_collection()
 def locate_sites(
     traced: TracedCall, stack_scans: bool | None = None, share_calls: bool = True
 ) -> list[LocatedSite]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -60,7 +61,8 @@ def trace_call(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace
 
     with _explain_state_error():
         jaxpr = jax.make_jaxpr(call_flat)(*arrays)
-    graph, leaves = Graph(jaxpr), jax.tree.leaves_with_path(stateless.tree)
+    with pause_garbage_collection():
+        graph, leaves = Graph(jaxpr), jax.tree.leaves_with_path(stateless.tree)
     paths = (path for path, leaf in leaves if isinstance(leaf, _ARRAY_TYPES))
     return TracedCall(
         graph,
@@ -70,6 +72,18 @@ def trace_call(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace
         _jax_compat.has_side_effects(jaxpr),
         finish,
     )
+
+
+@contextlib.contextmanager
+def pause_garbage_collection() -> Iterator[None]:
+    """A large graph's objects all survive, so collections would only double the time to make it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -178,6 +178,10 @@ def test_python_loop_over_time_accepts_another_length():
     (activation,) = (activations := perturb(activations)).values()
     expected = unroll_rnn(SEQUENCE, A, B, C, activation)
     assert_close(new_fn(activations, SEQUENCE, A, B, C), expected)
+    options = {"share_calls": False, "where": ["unroll_rnn/relu_0", "unroll_rnn/relu_1"]}
+    new_fn, activations = replace_prelu(unroll_rnn, SEQUENCE[:2], A, B, C, **options)
+    with pytest.raises(ValueError, match="relu_2 is a further call of a replaced layer"):
+        new_fn(activations, SEQUENCE, A, B, C)
 
 
 def test_layer_is_matched_when_its_scope_has_another_counter():
