@@ -41,6 +41,15 @@ def pair_with_derivatives(candidates: list[Candidate]) -> list[tuple[Candidate, 
     return [(c, derivatives[c.y]) for c in candidates if c.y in derivatives]
 
 
+def is_differentiated(candidate: Candidate) -> bool:
+    """JAX 0.11 moves loop-invariant code out of a `scan` without a trace of its transformations."""
+    if "jvp" in candidate.nodes[-1].list_transforms():
+        return True
+    residuals = (value for value in _list_functions([candidate.x])[1:] if value is not candidate.y)
+    scans = (node for value in residuals for node in value.consumers if node.name == "scan")
+    return any("transpose" in scan.list_transforms() for scan in scans)
+
+
 def _find_derivatives(candidate: Candidate) -> list[Derivative]:
     """Returns every first derivative of `candidate`, or nothing if one may be missing."""
     x, y = candidate.x, candidate.y

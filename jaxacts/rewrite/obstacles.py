@@ -11,6 +11,7 @@ from jaxacts import _jax_compat
 from jaxacts._recognition.graph import Graph, Node, Value, is_floating
 from jaxacts.rewrite.candidates import Candidate
 from jaxacts.rewrite.dataflow import iterate_nested
+from jaxacts.rewrite.derivatives import is_differentiated
 from jaxacts.rewrite.evaluation import REBUILT_PRIMITIVES, Evaluator
 
 _MAX_COMPARED_SIZE = 1 << 26
@@ -32,7 +33,7 @@ def find_obstacle(candidate: Candidate, has_derivatives: bool) -> str | None:
         is_rebuilt = ancestor.name in REBUILT_PRIMITIVES
         if ancestor.bodies and (not is_rebuilt or _jax_compat.is_platform_switch(ancestor.params)):
             return f"it is inside {ancestor.name.removesuffix('_call')}. {_INNER_FUNCTION_REMEDY}"
-    if not has_derivatives and "jvp" in node.list_transforms():
+    if not has_derivatives and is_differentiated(candidate):
         return (
             "fn differentiates it, and that derivative would stay unchanged. Rewrite the function "
             "before differentiating it"

@@ -210,7 +210,7 @@ def test_first_derivative_in_the_function_follows_the_new_activation(name, funct
 
 
 def differentiate_scan(energy):
-    return jax.grad(lambda x: jax.lax.scan(lambda x, _: (2 * x, energy(x)), x, length=2)[1].sum())
+    return jax.grad(lambda x: jax.lax.scan(lambda x, _: (x, energy(x)), x, length=2)[1].sum())
 
 
 @pytest.mark.parametrize("differentiate", [jax.hessian, differentiate_scan])
