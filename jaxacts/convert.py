@@ -1,6 +1,7 @@
 """Replaces the activations of a trained model by learnable ones that are fitted to them."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
@@ -13,12 +14,14 @@ from flax import traverse_util
 
 from jaxacts import _introspection, linen
 from jaxacts._activations.base import Function, Parameterization
+from jaxacts._activations.fitting import get_function_name
 from jaxacts._activations.rrelu import DEFAULT_RNG_COLLECTION
 from jaxacts._introspection import linen as linen_adapter
 from jaxacts._introspection.base import Path, as_args, format_path, jit_model
 from jaxacts._migration import migrate_variables
 from jaxacts._recognition.functions import recognize_function
 from jaxacts._recognition.matching import CUSTOM, RECTIFIERS
+from jaxacts._validation import list_wrapped_layers
 from jaxacts.rewrite import find_activations
 
 __all__ = ["FUNCTIONS", "Replacement", "carry_over", "migrate_variables", "replace"]
@@ -70,7 +73,7 @@ def carry_over(
         model: The model, built with learnable activations.
         example: An input, or a tuple of the model's positional arguments.
         like: The old activation, against which errors are measured. Each new layer is fitted to
-            it, unless it sets `like=` itself or is a `Corrected`.
+            it, unless it sets `like=` itself or has a `base`.
         **kwargs: Passed to `model.init`.
 
     Returns:
@@ -84,13 +87,13 @@ def carry_over(
     linen_adapter.check_variables(variables)
     trained = traverse_util.flatten_dict(migrate_variables(variables))
     layers: dict[Path, linen.Learnable] = {}
-    bipolar_paths: set[Path] = set()
+    wrappers: dict[Path, Any] = {}
 
     def record_layer(path: Path, layer: Any, _: jax.Array, output: jax.Array) -> jax.Array:
         if isinstance(layer, linen.Learnable):
             layers[path] = layer
-        elif isinstance(layer, linen.Bipolar):
-            bipolar_paths.add(layer.layer.path)
+        elif isinstance(layer, linen.Bipolar | linen.Scaled):
+            wrappers[path] = layer, list_wrapped_layers(layer)[-1].path
         return output
 
     @jit_model  # XLA then eliminates the initialization of the trained variables.
@@ -98,12 +101,12 @@ def carry_over(
         rngs = dict.fromkeys(("params", "dropout", DEFAULT_RNG_COLLECTION), jax.random.key(0))
         with linen_adapter.intercept_layers(record_layer):
             initial = traverse_util.flatten_dict(model.init(rngs, *args, **kwargs))
-        _check_same_model(trained, initial, layers)
+        _check_same_model(trained, initial, layers | wrappers)
         return {key: value for key, value in initial.items() if key not in trained}
 
     added = initialize_new_variables(*as_args(example))
     layers = {path: layers[path] for path in layers if any(key[1:-1] == path for key in added)}
-    if not layers:
+    if not added:
         raise ValueError(
             "Nothing was replaced: the model has no learnable activation that the variables lack. "
             "In the model, change\n"
@@ -111,20 +114,19 @@ def carry_over(
         )
     initial_params, report = {}, []
     for path, layer in layers.items():
-        target = layer.like or getattr(layer, "base", like)
+        target = layer.like or layer.parameterization.get_base() or like
         if target is None:
             raise ValueError(f"Pass like= with the activation that {format_path(path)} replaces.")
-        parameterization, is_bipolar, old = (
-            layer.parameterization,
-            path in bipolar_paths,
-            like or target,
-        )
+        outer = [wrapper for wrapper, inner_path in wrappers.values() if inner_path == path]
+        is_bipolar = any(isinstance(wrapper, linen.Bipolar) for wrapper in outer)
+        scale = math.prod(getattr(wrapper, "input_scale", 1) for wrapper in outer)
+        parameterization, old = layer.parameterization, like or target
         params = initial_params[path] = parameterization.compute_initial_params(target)
-        error = _measure_error(old, parameterization, params, layer.param_dtype, is_bipolar)
+        error = _measure_error(old, parameterization, params, layer.param_dtype, is_bipolar, scale)
         new_name = f"{'bipolar ' * is_bipolar}{type(layer).__name__}"
         argument = "like" if like or layer.like else "base"
         report.append(
-            Replacement(format_path(path), _get_function_name(old), new_name, error, argument)
+            Replacement(format_path(path), get_function_name(old), new_name, error, argument)
         )
     merged = type(variables)(traverse_util.unflatten_dict(trained | added))  # type: ignore[call-arg]
     return linen_adapter.update_params(model, merged, initial_params), report
@@ -154,8 +156,8 @@ def replace(
     Args:
         model: An NNX module that stores its activations in attributes, lists or dictionaries.
         layer: A learnable class of `jaxacts.nnx` or a `partial` of one. It is fitted to each old
-            function; `Corrected` adds to it instead, and is exact for any. The default is `MReLU`
-            for the functions of `jax.nn` and any that you list, and `Corrected` for the others.
+            function; `Spline` and `Corrected` add to it instead, and are exact. The default is
+            `MReLU` for the functions of `jax.nn` and any that you list, and `Corrected` for others.
         per_channel: Give each channel separate parameters. Requires `example`.
         example: An input, or a tuple of the model's positional arguments, on which to trace the
             new model. A warning then lists the activations that remain, such as inline calls.
@@ -196,7 +198,7 @@ def replace(
             if format_path(path) in exclude:
                 return value
             is_listed = any(known is member for member in functions)
-            return create_layer(path, function, _get_function_name(known) if is_listed else CUSTOM)
+            return create_layer(path, function, get_function_name(known) if is_listed else CUSTOM)
 
         return adapter.replace_values(model, substitute)
 
@@ -208,7 +210,8 @@ def replace(
         # MReLU is a poor fit to a function such as squared ReLU.
         is_fitted = layer or not is_default_list or hasattr(jax.nn, old_name)
         new_class = cls if is_fitted else adapter.layers.Corrected
-        keyword = "base" if issubclass(new_class, adapter.layers.Corrected) else "like"
+        has_base = issubclass(new_class, adapter.layers.Corrected | adapter.layers.Spline)
+        keyword = "base" if has_base and "base" not in options else "like"
         new = new_class(**{keyword: old}, num_channels=channel_counts.get(path), **options)
         new.forward_mode = options.get("forward_mode", True)
         params: Mapping[str, Any] = new.parameters()
@@ -294,19 +297,18 @@ def _measure_error(
     params: Mapping[str, Any],
     dtype: Any,
     is_bipolar: bool = False,
+    scale: float = 1.0,
 ) -> float:
     """The maximum absolute difference from `old` on [-8, 8]; NaN if `params` are traced."""
     if any(isinstance(value, jax.core.Tracer) for value in params.values()):
         return np.nan
-    params = {
-        name: np.asarray(value, dtype) for name, value in params.items()
-    } | parameterization.get_constants()
+    params = (
+        {name: np.asarray(value, dtype) for name, value in params.items()}
+        | parameterization.get_constants()
+        | parameterization.get_state()
+    )
     with jax.core.eval_context():
         points = jnp.asarray(_ERROR_POINTS)
-        new = parameterization.compute_curves(params, points)
+        new = parameterization.compute_curves(params, scale * points)
         expected = np.asarray(jax.jit(old)(points))
     return float(np.abs(np.stack([new, -new[::-1] if is_bipolar else new]) - expected).max())
-
-
-def _get_function_name(function: Function) -> str:
-    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)

@@ -159,8 +159,11 @@ def score_method(task: Task, method: Any) -> dict[str, Any]:
 def format_ratio(errors: list[float], baseline: list[float]) -> str:
     """The geometric mean of the paired ratios, in bold if its confidence interval excludes 1."""
     limits = np.exp(stats.ttest_rel(np.log(errors), np.log(baseline)).confidence_interval())
+    decimals = 3 if np.ptp(limits) < 0.05 * limits[0] else 2
     ratio, low, high = (
-        f"{value:.3f}" if 0.9 < value < 1.1 else np.format_float_positional(value, 2, False, False)
+        f"{value:.{decimals}f}"
+        if value > 0.1
+        else np.format_float_positional(value, 2, False, False)
         for value in (stats.gmean(limits), *limits)
     )
     return f"{ratio if limits[0] <= 1 <= limits[1] else f'**{ratio}**'} ({low} to {high})"

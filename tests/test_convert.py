@@ -247,3 +247,21 @@ def test_replace_finds_what_rewrite_finds_and_keeps_functions_that_mrelu_does_no
     sites = rewrite.find_activations(model, X)
     assert [site.function for site in sites] == [replacement.old for replacement in report]
     assert_close(converted(X), model(X), 1e-5)
+
+
+def test_spline_takes_the_old_function_as_its_base():
+    model, report = convert.replace(
+        nnx.Sequential(jax.nn.silu), jaxacts.nnx.Spline, calibrated=True
+    )
+    x = np.linspace(-8, 8, 9, dtype=np.float32)
+    np.testing.assert_allclose(model(x), jax.nn.silu(x), atol=1e-6)
+    assert (report[0].new, report[0].error) == ("Spline", 0)
+
+
+@pytest.mark.parametrize(("input_scale", "error"), [(1, 0), (2, 8)])
+def test_carry_over_adds_a_scale_and_measures_its_effect(input_scale, error):
+    layer = linen.Scaled(linen.Spline(nn.relu, calibrated=True), input_scale, learn_scale=True)
+    x = np.float32([-1, 3])
+    variables, (replacement,) = convert.carry_over({}, layer, x, like=nn.relu)
+    assert replacement.error == error
+    assert layer.apply(variables, x).tolist() == [0, 3 * input_scale]

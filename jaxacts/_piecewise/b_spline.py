@@ -15,7 +15,7 @@ from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxacts._piecewise import intervals
 from jaxacts._piecewise.intervals import Axes
@@ -99,7 +99,9 @@ def sum_by_scatter(
         # These products vectorize along the new axis, unlike a concatenation or selects.
         units = np.eye(degree + 1, dtype=t.dtype).reshape(degree + 1, *[1] * t.ndim, -1)
         moments = _compute_moments(t, cotangents, degree)
-        return piece, reduce(jnp.add, (m[..., None] * e for m, e in zip(moments, units, strict=True)))
+        return piece, reduce(
+            jnp.add, (m[..., None] * e for m, e in zip(moments, units, strict=True))
+        )
 
     moments = implementation.scatter(compute_updates, arrays, count, axes, shard_count)
     columns, no_padding = intervals.get_columns(moments), [(0, 0)] * (moments.ndim - 2)

@@ -79,6 +79,7 @@ _OPERATIONS = {
     "neg": "-{0}",
     "not": "~{0}",
     "is_finite": "{xp}.isfinite({a0})",
+    "one_minus_square": "(1 + {0}) * (1 - {0})",
     "rsqrt": "1 / {xp}.sqrt({a0})",
     "max": "{xp}.maximum({a0}, {a1})",
     "min": "{xp}.minimum({a0}, {a1})",

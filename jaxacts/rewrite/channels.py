@@ -35,11 +35,13 @@ class _Layout(NamedTuple):
         return tuple(axes.get(extent) for extent in _list_extents(value.aval.shape))
 
 
-def find_channel_axis(located: "LocatedSite") -> int:
-    """Returns a negative axis. Raises `ValueError` unless the adjacent layers determine it."""
+def find_channel_axis(located: "LocatedSite", default: int | None = None) -> int:
+    """Returns a negative axis. Without `default`, the adjacent layers must determine it."""
     name, channels = located.site.name, set()
     for call in located.calls:
         shape, axes = call.candidate.x.aval.shape, _list_possible_axes(call.candidate)
+        if len(axes) != 1 and default is not None:
+            return default
         if len(axes) != 1:
             raise ValueError(
                 f"The channel axis of {name}, of shape {shape}, may be "

@@ -193,10 +193,7 @@ def _adapt_activation(
     layers = [jax.tree.map(lambda a, i=i: a[i], activation) for i in np.ndindex(stack_shape)]
     expands = per_channel and bool(activation.parameters) and activation.num_channels is None
     if expands or activation.get_bipolar() or activation.num_channels is not None:
-        try:
-            axis = find_channel_axis(site)
-        except ValueError:  # The model is ambiguous, and the activation declares an axis.
-            axis = activation.channel_axis
+        axis = find_channel_axis(site, default=activation.channel_axis)
         activation = activation.with_axis(_validate_channel_axis(site, activation.kind, axis))
     if expands:
         count = site.site.shape[activation.axis]
