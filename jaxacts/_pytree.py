@@ -1,5 +1,6 @@
 """Activations as callable pytrees, which need no neural network library."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxacts import _parameters, _registry
-from jaxacts._activations.base import FixedDefinition, Parameterization
+from jaxacts._activations.base import FixedDefinition, Function, Parameterization
 from jaxacts._activations.bipolar import BReLUDefinition
 from jaxacts._activations.input_scale import INPUT_SCALE, InputScale
 from jaxacts._profiling import enter_named_scope
@@ -98,7 +99,6 @@ class ActivationPytree:
         return y if self._hook is None else self._hook(x, y)
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class StatefulActivationPytree(ActivationPytree):
     """An activation with further leaves, which `calibrate` sets and which have no gradient."""
@@ -107,6 +107,14 @@ class StatefulActivationPytree(ActivationPytree):
 
     def get_arrays(self) -> dict[str, Any]:
         return super().get_arrays() | self.state
+
+
+# With the state first, a loader that matches leaves by position rejects a stateless template.
+jax.tree_util.register_dataclass(
+    StatefulActivationPytree,
+    ["state", "parameters"],
+    [item.name for item in dataclasses.fields(ActivationPytree) if item.metadata == _STATIC],
+)
 
 
 def create_activation(text: str, *, num_channels: int | None = None) -> ActivationPytree:
@@ -137,11 +145,14 @@ def create_activation(text: str, *, num_channels: int | None = None) -> Activati
 
 
 def build_activation(
-    name: str, options: Mapping[str, Any], num_channels: int | None
+    name: str,
+    options: Mapping[str, Any],
+    num_channels: int | None,
+    original: Function | None = None,
 ) -> ActivationPytree:
     """`create_activation` for parsed options, which may include functions."""
     entry, kwargs, bipolar_kwargs, scale_kwargs = _registry.resolve_activation(
-        name, options, create_activation
+        name, options, create_activation, original
     )
     bipolar = None if bipolar_kwargs is None else BReLUDefinition(**bipolar_kwargs)
     given = {**(scale_kwargs or {}), **kwargs}
@@ -167,6 +178,8 @@ def build_activation(
     parameterization = entry.definition_class(
         *entry.args, **{key: value for key, value in kwargs.items() if key not in common}
     )
+    if scale:
+        scale.check_slope_limits(parameterization)
     params |= initialize_params(
         parameterization, like=common["like"], slope_init=common["slope_init"]
     )

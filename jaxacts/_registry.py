@@ -100,6 +100,7 @@ LEARNABLE_DEFAULTS: Mapping[str, Any] = {
 _SCALE_DEFAULTS: Mapping[str, Any] = vars(InputScale())
 _LEARNABLE_SCALE_KEYS = ("per_channel", "axis", "param_dtype")
 BIPOLAR_PREFIX = "bipolar_"
+ORIGINAL = "original"  # The activation of a model as it was written.
 _SHORTHANDS = {"partition": "breakpoints", "start": "slope_init"}
 
 
@@ -154,14 +155,24 @@ def _get_scale_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolve_activation(
-    name: str, options: Mapping[str, Any], create_function: Callable[[str], Function]
+    name: str,
+    options: Mapping[str, Any],
+    create_function: Callable[[str], Function],
+    original: Function | None = None,
 ) -> ResolvedActivation:
-    """Validates a name and its options. `create_function` converts the name in `like=NAME`."""
+    """Validates a name and its options.
+
+    `create_function` converts the name in `like=NAME`. `original` is the function that `ORIGINAL`
+    stands for, as the name or as an option's value.
+    """
     options = {key: make_hashable(value) for key, value in options.items()}
-    base_name = name.removeprefix(BIPOLAR_PREFIX)
-    if base_name not in ENTRIES:
-        raise ValueError(f"Unknown activation {name!r}. {format_suggestion(base_name, ENTRIES)}")
-    entry, bipolar_kwargs = ENTRIES[base_name], None
+    base_name, entries = name.removeprefix(BIPOLAR_PREFIX), dict(ENTRIES)
+    if original is not None:
+        entries[ORIGINAL] = _create_elementwise_entry(original)
+        options = {key: original if value == ORIGINAL else value for key, value in options.items()}
+    if base_name not in entries:
+        raise ValueError(f"Unknown activation {name!r}. {format_suggestion(base_name, entries)}")
+    entry, bipolar_kwargs = entries[base_name], None
     if base_name != name:
         if entry.definition_class is bipolar.BReLUDefinition:
             raise ValueError(f"Invalid activation {name!r}: {base_name} is already bipolar.")
@@ -187,17 +198,12 @@ def resolve_activation(
             raise ValueError(f"Two options of {name} both set {keyword}. Pass only one.")
         kwargs[keyword] = _validate_option(key, value, defaults[keyword], create_function)
     scale = InputScale(**{key: scale_kwargs.get(key, v) for key, v in _SCALE_DEFAULTS.items()})
-    if scale == InputScale():
-        return ResolvedActivation(entry, {**entry.kwargs, **kwargs}, bipolar_kwargs, None)
-    # Slope limits apply to the whole function. Only a limit of 0 survives a fixed positive scale.
-    for key in ("min_slope", "max_slope"):
-        if kwargs.get(key) is not None and (kwargs[key] or scale.learn_scale):
-            option = "learn_scale=true" if scale.learn_scale else f"input_scale={scale.input_scale}"
-            raise ValueError(
-                f"{key}={kwargs[key]} applies to the whole function, whose slope {option} would "
-                "multiply. Pass only one."
-            )
-    return ResolvedActivation(entry, {**entry.kwargs, **kwargs}, bipolar_kwargs, scale_kwargs)
+    return ResolvedActivation(
+        entry,
+        {**entry.kwargs, **kwargs},
+        bipolar_kwargs,
+        None if scale == InputScale() else scale_kwargs,
+    )
 
 
 def resolve_num_channels(options: Mapping[str, Any], num_channels: int | None) -> int | None:

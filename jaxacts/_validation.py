@@ -169,8 +169,3 @@ def validate_positive(value: Any, name: str) -> float:
     if isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) < np.inf):
         raise ValueError(f"{name} must be a positive number, got {value!r}.")
     return float(value)
-
-
-def list_wrapped_layers(layer: Any) -> list[Any]:
-    """Returns `layer` and the layers inside it, for wrappers such as `Bipolar` and `Scaled`."""
-    return [layer, *list_wrapped_layers(layer.layer)] if hasattr(layer, "layer") else [layer]

@@ -172,7 +172,7 @@ def _refit_layer(observation: Observation) -> InitialParams:
     if isinstance(old, PWLUParameterization):
         new = dataclasses.replace(old, bounds=_compute_bounds(inputs, old.intervals, 3))
     elif isinstance(old, SplineParameterization):
-        # Its bounds cannot learn, so they leave room for the inputs to grow.
+        # Its bounds are fixed in training, while the inputs' variance can grow.
         new = dataclasses.replace(old, bounds=_compute_bounds(inputs, old.knots - 1, 5))
     else:
         assert isinstance(old, MReLUParameterization)
@@ -180,7 +180,7 @@ def _refit_layer(observation: Observation) -> InitialParams:
             old, breakpoints=_compute_breakpoints(inputs, len(old.breakpoints))
         )
     values = dict(zip(new.trainable_names, new.fit(observation.curves), strict=True))
-    return values | new.get_constants() | new.get_state()
+    return values | new.get_fixed_arrays()
 
 
 def _compute_breakpoints(inputs: Histogram, count: int) -> np.ndarray:

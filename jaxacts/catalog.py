@@ -19,9 +19,9 @@ import numpy as np
 
 from jaxacts import _introspection, _registry, linen
 from jaxacts._activations.base import Function, Parameterization
+from jaxacts._activations.wrappers import list_wrapped_layers
 from jaxacts._pickling import PicklablePartial
 from jaxacts._registry import parse
-from jaxacts._validation import list_wrapped_layers
 
 __all__ = ["NAMES", "function", "gain", "linen_factory", "nnx_layer", "parse"]
 

@@ -16,12 +16,12 @@ from jaxacts import _introspection, linen
 from jaxacts._activations.base import Function, Parameterization
 from jaxacts._activations.fitting import get_function_name
 from jaxacts._activations.rrelu import DEFAULT_RNG_COLLECTION
+from jaxacts._activations.wrappers import list_wrapped_layers
 from jaxacts._introspection import linen as linen_adapter
 from jaxacts._introspection.base import Path, as_args, format_path, jit_model
 from jaxacts._migration import migrate_variables
 from jaxacts._recognition.functions import recognize_function
 from jaxacts._recognition.matching import CUSTOM, RECTIFIERS
-from jaxacts._validation import list_wrapped_layers
 from jaxacts.rewrite import find_activations
 
 __all__ = ["FUNCTIONS", "Replacement", "carry_over", "migrate_variables", "replace"]
@@ -302,11 +302,9 @@ def _measure_error(
     """The maximum absolute difference from `old` on [-8, 8]; NaN if `params` are traced."""
     if any(isinstance(value, jax.core.Tracer) for value in params.values()):
         return np.nan
-    params = (
-        {name: np.asarray(value, dtype) for name, value in params.items()}
-        | parameterization.get_constants()
-        | parameterization.get_state()
-    )
+    params = {
+        name: np.asarray(value, dtype) for name, value in params.items()
+    } | parameterization.get_fixed_arrays()
     with jax.core.eval_context():
         points = jnp.asarray(_ERROR_POINTS)
         new = parameterization.compute_curves(params, scale * points)

@@ -36,9 +36,10 @@ from jaxacts._activations import (
 from jaxacts._activations.base import Function, Parameterization
 from jaxacts._activations.bipolar import Layout
 from jaxacts._activations.input_scale import InputScale
+from jaxacts._activations.wrappers import list_wrapped_layers, resolve_wrapper_axis
 from jaxacts._pickling import PickleMixin
 from jaxacts._profiling import add_named_scope
-from jaxacts._validation import make_hashable, normalize_axis
+from jaxacts._validation import check_plain_function, make_hashable, normalize_axis
 
 __all__ = [
     "ACON",
@@ -152,7 +153,7 @@ class Bipolar(Activation):
             kwargs["deterministic"] = deterministic
         return bipolar.bipolar(
             lambda x: self.layer(x, **kwargs),
-            axis=bipolar.resolve_wrapper_axis(self),
+            axis=resolve_wrapper_axis(self),
             layout=self.layout,
             axis_name=self.axis_name,
         )(x)
@@ -180,18 +181,24 @@ class Scaled(Activation):
     @nn.nowrap
     def _validate_options(self) -> None:
         _parameters.declare_params(self.parameterization, None, param_dtype=self.param_dtype)
+        self.parameterization.check_slope_limits(
+            getattr(list_wrapped_layers(self.layer)[-1], "parameterization", None)
+        )
+        if self.per_channel and not self.learn_scale:
+            raise ValueError("per_channel=True requires learn_scale=True, got learn_scale=False.")
         if not isinstance(self.layer, nn.Module):
+            check_plain_function(self.layer, "layer")
             object.__setattr__(self, "layer", Elementwise(self.layer, parent=None))
 
     @property
-    def parameterization(self) -> Parameterization:
+    def parameterization(self) -> InputScale:
         """The definition of the scale."""
         return InputScale(self.input_scale, self.learn_scale)
 
     @nn.compact
     @add_named_scope
     def __call__(self, x: Array, *, deterministic: bool | None = None, **kwargs: Any) -> Array:
-        scale, axis = self.parameterization, bipolar.resolve_wrapper_axis(self)
+        scale, axis = self.parameterization, resolve_wrapper_axis(self)
         num_channels = _count_channels(x, axis, self.per_channel)
         declarations = _parameters.declare_params(scale, num_channels, param_dtype=self.param_dtype)
         if isinstance(self.layer, Activation):
@@ -402,8 +409,14 @@ class Spline(Learnable):
     @property
     def parameterization(self) -> Parameterization:
         return spline.SplineParameterization(
-            *(self.base, self.knots, self.bounds, self.degree, self.calibrated),
-            *(self.min_slope, self.max_slope, self.coefficient_scale),
+            base=self.base,
+            knots=self.knots,
+            bounds=self.bounds,
+            degree=self.degree,
+            calibrated=self.calibrated,
+            min_slope=self.min_slope,
+            max_slope=self.max_slope,
+            coefficient_scale=self.coefficient_scale,
         )
 
 

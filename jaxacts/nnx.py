@@ -35,9 +35,10 @@ from jaxacts._activations import (
 from jaxacts._activations.base import Function, Parameterization
 from jaxacts._activations.bipolar import Layout
 from jaxacts._activations.input_scale import InputScale
+from jaxacts._activations.wrappers import list_wrapped_layers, resolve_wrapper_axis
 from jaxacts._pickling import PickleMixin
 from jaxacts._profiling import add_named_scope
-from jaxacts._validation import make_hashable
+from jaxacts._validation import check_plain_function, make_hashable
 
 __all__ = [
     "ACON",
@@ -148,7 +149,7 @@ class Bipolar(Activation):
             kwargs["deterministic"] = deterministic
         return bipolar.bipolar(
             lambda x: self.layer(x, **kwargs),
-            axis=bipolar.resolve_wrapper_axis(self),
+            axis=resolve_wrapper_axis(self),
             layout=self.layout,
             axis_name=self.axis_name,
         )(x)
@@ -177,8 +178,13 @@ class Scaled(Activation):
         param_dtype: Any = jnp.float32,
         rngs: nnx.Rngs | None = None,
     ) -> None:
-        self.layer = layer if isinstance(layer, nnx.Module) else Elementwise(layer)
-        self.parameterization = InputScale(input_scale, learn_scale)
+        if not isinstance(layer, nnx.Module):
+            check_plain_function(layer, "layer")
+            layer = Elementwise(layer)
+        self.layer, self.parameterization = layer, InputScale(input_scale, learn_scale)
+        self.parameterization.check_slope_limits(
+            getattr(list_wrapped_layers(layer)[-1], "parameterization", None)
+        )
         self.num_channels, self.axis = make_hashable((num_channels, axis))
         declarations = _parameters.declare_params(
             self.parameterization, self.num_channels, param_dtype=param_dtype
@@ -196,7 +202,7 @@ class Scaled(Activation):
             _parameters.check_unstacked(params, self.num_channels, "Scaled", _STACK_HINT)
         if isinstance(self.layer, Activation):
             kwargs["deterministic"] = deterministic
-        x = self.parameterization.apply(x, params, bipolar.resolve_wrapper_axis(self), False)
+        x = self.parameterization.apply(x, params, resolve_wrapper_axis(self), False)
         return self.layer(x, **kwargs)
 
 
@@ -317,8 +323,7 @@ class Learnable(Activation):
 
     def parameters(self) -> dict[str, Array]:
         """Returns the layer's arrays by name."""
-        definition = self.parameterization
-        names = (*definition.trainable_names, *definition.get_constants(), *definition.get_state())
+        names = (*self.parameterization.trainable_names, *self.parameterization.get_fixed_arrays())
         return {name: getattr(self, name)[...] for name in names}
 
     @add_named_scope

@@ -36,7 +36,8 @@ def roughness(coefficients: Any) -> Array:
     """Σ (c[i + 1] - 2 c[i] + c[i - 1])², which favors a B-spline with little curvature.
 
     For knots at distance h, it is approximately h³ times the integral of the B-spline's squared
-    second derivative. It is 0 if the B-spline is a straight line between its bounds.
+    second derivative. It reads the stored coefficients, before `coefficient_scale` and any
+    reflection at a slope limit.
 
     Examples:
         >>> float(roughness(jnp.array([0.0, 1.0, 2.0, 0.0])))
@@ -107,7 +108,7 @@ def _group_layers(tree: Any, argument: str, names: tuple[str, ...]) -> dict[str,
         layers.setdefault(_get_layer_key(path), {})[get_parameter_name(path)] = leaf
     if not any(name in layer for layer in layers.values() for name in names):
         raise ValueError(
-            f"{argument} must be an array, or a pytree with {' or '.join(names[::2])}."
+            f"{argument} must be an array, or a pytree with one of {', '.join(names)}."
         )
     return layers
 

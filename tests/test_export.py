@@ -150,6 +150,7 @@ def test_activation_that_is_not_piecewise_polynomial_is_rejected(name):
         (lambda: export.to_ppoly(create_trained("bipolar_prelu", None)), "Pass num_channels"),
         (lambda: export.to_ppoly(create_trained("prelu", 3), num_channels=4), "must be 3, got 4"),
         (lambda: export.to_ppoly({"a": create_trained("prelu", None)}), "got dict"),
+        (lambda: export.to_ppoly(linen.PReLU(), variables={"params": {}}), "variables has no"),
         (lambda: export.to_ppoly(linen.PReLU()), "requires variables="),
         (lambda: export.format_source(create_trained("prelu", None), "keras"), "got 'keras'"),
         (lambda: export.format_source(jaxacts.nnx.Spline(jax.nn.softmax), "jax"), "elementwise"),
@@ -168,3 +169,8 @@ def test_activation_that_is_not_piecewise_polynomial_is_rejected(name):
 def test_invalid_arguments_are_rejected(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_bipolar_layer_around_a_function_is_exported():
+    layer = jaxacts.nnx.Bipolar(jax.nn.elu)
+    assert_matches(load_function(layer, "numpy")(X), layer(X))

@@ -109,3 +109,9 @@ def test_invalid_options_are_rejected(option, message):
 )
 def test_definitions_of_the_elementary_functions(name, expected):
     assert_close(jaxacts.create_activation(name)(X), expected)
+
+
+def test_gaussian_and_snake_have_their_limits_at_infinity():
+    x = np.float32([-np.inf, np.inf])
+    np.testing.assert_array_equal(jax.vmap(jax.value_and_grad(jaxacts.gaussian))(x), 0)
+    np.testing.assert_array_equal(jaxacts.snake(x), x)

@@ -166,3 +166,10 @@ def test_calibrate_sets_pwlu_bounds_and_rejects_static_breakpoints():
 def test_invalid_activation_string_is_rejected(text, message):
     with pytest.raises(ValueError, match=message):
         create_activation(text)
+
+
+def test_calibrated_spline_does_not_load_into_an_uncalibrated_one(tmp_path):
+    calibrated = create_activation("spline:calibrated=true")
+    eqx.tree_serialise_leaves(tmp_path / "saved.eqx", calibrated)
+    with pytest.raises(RuntimeError, match="changed shape"):
+        eqx.tree_deserialise_leaves(tmp_path / "saved.eqx", create_activation("spline"))

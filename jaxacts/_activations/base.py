@@ -111,6 +111,10 @@ class Parameterization:
         """Returns the values that are stored outside the parameters. Channels share them."""
         return {}
 
+    def get_fixed_arrays(self) -> InitialParams:
+        """Returns all that `evaluate` reads beside the trainable parameters."""
+        return self.get_constants() | self.get_state()
+
     def compute_initial_params(self, like: Function | None = None) -> InitialParams:
         """Returns the trainable parameters of one channel: the default, or a fit to `like`."""
         if like is None:
@@ -118,14 +122,14 @@ class Parameterization:
         target = fitting.as_target(like)
         params = dict(zip(self.trainable_names, self.fit(target), strict=True))
         with jax.core.eval_context():
-            arrays = jax.tree.map(np.float32, params | self.get_constants() | self.get_state())
+            arrays = jax.tree.map(np.float32, params | self.get_fixed_arrays())
             points = fitting.select_check_points(np.asarray(self.compute_breakpoints(arrays)))
             values = self.compute_curves(arrays, jnp.float32(points))
         if fitting.is_degenerate(points, target(points), values):
             raise ValueError(
                 f"{self.layer_name} cannot be fitted to like={fitting.get_function_name(like)}: "
-                "the result has almost none of its nonlinearity. Omit like=, or use a spline, "
-                "which keeps any function with base=."
+                "the result has almost none of its nonlinearity. Omit like=, widen any slope "
+                "limits, or use a spline, which keeps any function with base=."
             )
         return params
 

@@ -15,7 +15,6 @@ from jaxacts._validation import (
     Table,
     as_floating,
     is_layer,
-    list_wrapped_layers,
     make_hashable,
     normalize_axis,
     promote_to_float32,
@@ -132,12 +131,6 @@ def _compute_flip_mask(
         channel += lax.axis_index(axis_name) * count
         count *= lax.axis_size(axis_name)
     return channel & 1 == 1 if layout == "alternate" else channel < count // 2
-
-
-def resolve_wrapper_axis(wrapper: Any) -> int:
-    """Returns the axis of the outermost of `wrapper` and its layers that sets one, or -1."""
-    axes = (getattr(layer, "axis", None) for layer in list_wrapped_layers(wrapper))
-    return next((axis for axis in axes if axis is not None), -1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -135,6 +135,8 @@ class CorrectedParameterization(PickleMixin, ContinuousMReLUParameterization):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not callable(self.base):
+            raise ValueError(f"base must be a function, got {self.base!r}.")
         slope_limits.check_base(self.base, self.min_slope, self.max_slope)
 
     def get_base(self) -> Function:
@@ -158,10 +160,12 @@ class CorrectedParameterization(PickleMixin, ContinuousMReLUParameterization):
             self.base, self.min_slope, self.max_slope, edges
         )
         count, part_count = inner.shape[-1] + 1, edges.shape[-1] - 1
-        first = np.r_[0, distances.size + np.arange(count - 1)]
-        last = np.r_[first[1:], part_count] - 1
-        parts = np.minimum(first[:, None] + np.arange(2 * distances.size), last[:, None])
-        return allowed.intersect(lambda limit: limit[..., parts])
+        starts = np.r_[0, distances.size + np.arange(count - 1)]
+        stops = np.r_[starts[1:], part_count]
+        part_indices = np.minimum(
+            starts[:, None] + np.arange(2 * distances.size), stops[:, None] - 1
+        )
+        return allowed.intersect(lambda limit: limit[..., part_indices])
 
     def fit(self, target: fitting.Target) -> list[np.ndarray]:
         base = fitting.as_target(self.base, "base")

@@ -16,7 +16,8 @@ def gaussian(x: Table) -> Array:
     References:
         Ramasinghe and Lucey, Beyond Periodicity, arXiv:2111.15135.
     """
-    return jnp.exp(-jnp.square(as_floating(x)))
+    # The result is 0 beyond the clip, which keeps the derivative at ±inf from being NaN.
+    return jnp.exp(-jnp.square(jnp.clip(as_floating(x), -30, 30)))
 
 
 def snake(x: Table) -> Array:
@@ -31,4 +32,4 @@ def snake(x: Table) -> Array:
         arXiv:2006.08195.
     """
     x = as_floating(x)
-    return x + jnp.square(jnp.sin(x))
+    return x + jnp.square(jnp.sin(jnp.where(jnp.isfinite(x), x, 0)))

@@ -24,6 +24,21 @@ class InputScale(Parameterization):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "input_scale", validate_positive(self.input_scale, "input_scale"))
+        if not isinstance(self.learn_scale, bool):
+            raise ValueError(f"learn_scale must be true or false, got {self.learn_scale!r}.")
+
+    def check_slope_limits(self, definition: Any) -> None:
+        """Raises unless the slope limits of `definition`, if it has any, hold for the product."""
+        for name in ("min_slope", "max_slope"):
+            limit = getattr(definition, name, None)
+            if limit is not None and (self.learn_scale or limit * self.input_scale != limit):
+                option = (
+                    "learn_scale=true" if self.learn_scale else f"input_scale={self.input_scale}"
+                )
+                raise ValueError(
+                    f"{name}={limit} applies to the whole function, whose slope {option} would "
+                    "multiply. Pass only one."
+                )
 
     @property
     def trainable_names(self) -> tuple[str, ...]:

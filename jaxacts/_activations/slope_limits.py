@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,8 @@ _CHECKED_POINTS = np.float32(
 _TOLERANCE = 1e-6
 _SAMPLE_COUNT = 64
 # The samples exclude this fraction of each end of an interval, where the base may have a kink.
-_INSET = 1e-4
+_INSET = 1e-6
+_MAX_SAMPLED_WIDTH = 8  # In a wider interval, the samples could miss a feature of the base.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +87,7 @@ def check_base(base: Function | None, min_slope: float | None, max_slope: float 
     """Raises if `base`, which is the function with a zero correction, violates a limit."""
     if min_slope is None and max_slope is None:
         return
-    smallest, largest = (0.0, 0.0) if base is None else _measure_slope_range(base)
+    smallest, largest, *_ = _measure_base(base)
     if min_slope is not None and not smallest >= min_slope - _TOLERANCE:
         violated = f"min_slope={min_slope}"
     elif max_slope is not None and not largest <= max_slope + _TOLERANCE:
@@ -94,8 +96,8 @@ def check_base(base: Function | None, min_slope: float | None, max_slope: float 
         return
     raise ValueError(
         f"{violated} applies to the whole function, but the slope of base="
-        f"{fitting.get_function_name(base)} ranges from {smallest:.4g} to {largest:.4g}. Choose a "
-        "base within the limits, such as identity."
+        f"{base and fitting.get_function_name(base)} ranges from {smallest:.4g} to "
+        f"{largest:.4g}. Choose a base within the limits, such as identity."
     )
 
 
@@ -114,9 +116,14 @@ def compute_correction_range(
     # The differences bound how far the base's slope exceeds the samples, between and beside them.
     first, second = (jnp.abs(jnp.diff(slopes, order)).max(-1) for order in (1, 2))
     margin = 2 * _INSET * _SAMPLE_COUNT * first + second / 4
+    overall = _measure_base(base)
+    is_curved = (edges[..., 1:] > overall.curve_start) & (edges[..., :-1] < overall.curve_end)
+    is_coarse = is_curved & (jnp.diff(edges) > _MAX_SAMPLED_WIDTH)
+    smallest = jnp.where(is_coarse, overall.smallest_slope, slopes.min(-1) - margin)
+    largest = jnp.where(is_coarse, overall.largest_slope, slopes.max(-1) + margin)
     return SlopeRange(
-        None if min_slope is None else jnp.minimum(min_slope - slopes.min(-1) + margin, 0),
-        None if max_slope is None else jnp.maximum(max_slope - slopes.max(-1) - margin, 0),
+        None if min_slope is None else jnp.minimum(min_slope - smallest, 0),
+        None if max_slope is None else jnp.maximum(max_slope - largest, 0),
     )
 
 
@@ -133,13 +140,29 @@ def _compute_slopes(function: Function, x: Array) -> Array:
     return jax.grad(lambda x: function(x).sum())(x)
 
 
+class _BaseMeasurement(NamedTuple):
+    """The base's slope is constant left of `curve_start` and right of `curve_end`."""
+
+    smallest_slope: float = 0.0
+    largest_slope: float = 0.0
+    curve_start: float = math.inf
+    curve_end: float = -math.inf
+
+
 @lru_cache(maxsize=256)
-def _measure_slope_range(base: Function) -> tuple[float, float]:
-    """Returns the extremes of the derivative, and of the difference quotients, which show jumps."""
+def _measure_base(base: Function | None) -> _BaseMeasurement:
+    if base is None:
+        return _BaseMeasurement()
     x = _CHECKED_POINTS.astype(np.float64)
     y = fitting.as_target(base, "base")(x)
     with jax.core.eval_context():
         slopes = np.asarray(jax.jit(_compute_slopes, static_argnums=0)(base, _CHECKED_POINTS))
+    # Difference quotients, less their rounding error, show a jump.
     noise = 8 * np.finfo(np.float32).eps * (1 + np.abs(y[1:]))
     smallest, largest = (np.diff(y) + noise) / np.diff(x), (np.diff(y) - noise) / np.diff(x)
-    return float(np.r_[slopes, smallest].min()), float(np.r_[slopes, largest].max())
+    return _BaseMeasurement(
+        float(np.r_[slopes, smallest].min()),
+        float(np.r_[slopes, largest].max()),
+        float(x[:-1][abs(slopes[1:] - slopes[0]) > _TOLERANCE].min(initial=np.inf)),
+        float(x[1:][abs(slopes[:-1] - slopes[-1]) > _TOLERANCE].max(initial=-np.inf)),
+    )

@@ -44,6 +44,7 @@ MAX_DEGREE = 5
 COEFFICIENTS = "activation_coefficients"
 BOUNDS = "activation_spline_bounds"
 _POINTS_PER_INTERVAL = 16
+_MAX_BOUND = 1e30
 
 
 def spline(
@@ -110,8 +111,12 @@ def _validate_options(
 def _check_bounds(bounds: Table) -> None:
     if check_increasing(bounds, "bounds"):
         values = np.asarray(bounds, np.float64)
-        if values.shape[-1:] != (2,) or (np.diff(values.astype(np.float32)) == 0).any():
-            raise ValueError(f"bounds must be two different numbers, got {values.tolist()}.")
+        is_pair = values.shape[-1:] == (2,) and np.abs(values).max(initial=0) < _MAX_BOUND
+        if not is_pair or (np.diff(np.float32(values)) == 0).any():
+            raise ValueError(
+                f"bounds must be two different numbers within ±{_MAX_BOUND:g}, "
+                f"got {values.tolist()}."
+            )
 
 
 @partial(jax.jit, static_argnames=("options", "axis", "include_base"))
@@ -193,7 +198,7 @@ class SplineParameterization(PickleMixin, Parameterization):
     def __post_init__(self) -> None:
         bounds = np.asarray(self.bounds)
         if bounds.shape != (2,) or bounds.dtype.kind not in "iuf":
-            raise ValueError(f"bounds must be two different numbers, got {self.bounds!r}.")
+            raise ValueError(f"bounds must be a pair of numbers, got {self.bounds!r}.")
         _check_bounds(bounds)
         values = vars(self._options) | {
             "knots": validate_integer(self.knots, "knots", 2, MAX_INTERVAL_COUNT + 1),

@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxacts import _introspection
 from jaxacts._activations.base import Function, Parameterization
-from jaxacts._activations.bipolar import BReLUDefinition, resolve_wrapper_axis
+from jaxacts._activations.bipolar import BReLUDefinition
 from jaxacts._activations.input_scale import INPUT_SCALE, InputScale
+from jaxacts._activations.wrappers import list_wrapped_layers, resolve_wrapper_axis
 from jaxacts._pytree import ActivationPytree
-from jaxacts._validation import is_layer, list_wrapped_layers
+from jaxacts._validation import is_layer
 
 
 @dataclasses.dataclass
@@ -47,12 +48,10 @@ class Components:
         with jax.enable_x64(), jax.core.eval_context():
             return np.asarray(jax.jit(evaluate)(z, self.arrays))
 
-    def add_function(self, parameterization: Parameterization, arrays: Any) -> None:
+    def add_parameterization(self, parameterization: Parameterization, arrays: Any) -> None:
         """Sets the scale or the pieces from a layer's parameterization and arrays."""
-        names = (*parameterization.trainable_names, *parameterization.get_constants())
-        arrays = {
-            name: np.float64(arrays[name]) for name in (*names, *parameterization.get_state())
-        }
+        names = (*parameterization.trainable_names, *parameterization.get_fixed_arrays())
+        arrays = {name: np.float64(arrays[name]) for name in names}
         for name, array in arrays.items():
             if not np.isfinite(array).all():
                 raise ValueError(f"{name} of {self.kind} is not finite, so it cannot be exported.")
@@ -81,8 +80,15 @@ def split_activation(activation: Any, variables: Any) -> Components:
         return _split_pytree(activation)
     if is_layer(activation):
         adapter: Any = _introspection.select_adapter(activation, variables)
-        if all(isinstance(x, adapter.layers.Activation) for x in list_wrapped_layers(activation)):
-            return _split_layer(adapter, activation, variables)
+        layers = filter(is_layer, list_wrapped_layers(activation))
+        if all(isinstance(layer, adapter.layers.Activation) for layer in layers):
+            try:
+                return _split_layer(adapter, activation, variables)
+            except KeyError as error:
+                raise ValueError(
+                    f"variables has no {error}. Pass this layer's own part of each collection, as "
+                    "in variables={'params': params['Spline_0']}, and the layer's options."
+                ) from error
     raise TypeError(
         "activation must be one ActivationPytree, such as a value of the dictionary from "
         f"replace_activations, or a jaxacts layer; got {type(activation).__name__}."
@@ -100,9 +106,9 @@ def _split_pytree(activation: ActivationPytree) -> Components:
         Components(activation.kind, activation.channel_axis),
     )
     if activation.scale:
-        components.add_function(activation.scale, activation.parameters)
+        components.add_parameterization(activation.scale, activation.parameters)
     if isinstance(definition, Parameterization):
-        components.add_function(definition, activation.get_arrays())
+        components.add_parameterization(definition, activation.get_arrays())
     elif isinstance(definition, BReLUDefinition):
         components.base = jax.nn.relu
     else:
@@ -116,6 +122,9 @@ def _split_layer(adapter: Any, activation: Any, variables: Any) -> Components:
     layers = list_wrapped_layers(activation)
     components, axes = Components(type(layers[-1]).__name__), set()
     for depth, layer in enumerate(layers):
+        if not is_layer(layer):  # `Bipolar` can wrap a function.
+            components.base = layer
+            continue
         description = adapter.describe_layer(layer, ("layer",) * depth, variables)
         is_bipolar = isinstance(layer, adapter.layers.Bipolar | adapter.layers.BReLU)
         is_per_channel = bool(getattr(layer, "num_channels", getattr(layer, "per_channel", None)))
@@ -130,7 +139,7 @@ def _split_layer(adapter: Any, activation: Any, variables: Any) -> Components:
             for name in description.parameterization.trainable_names:
                 if (shape := np.shape(description.params[name]))[1 + is_per_channel :]:
                     raise ValueError(f"{name} is a stack of shape {shape}. Select one layer.")
-            components.add_function(description.parameterization, description.params)
+            components.add_parameterization(description.parameterization, description.params)
     if len(axes) > 1:
         raise ValueError(f"activation must have one channel axis, got the axes {sorted(axes)}.")
     return dataclasses.replace(components, axis=axes.pop() if axes else -1)

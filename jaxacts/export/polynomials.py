@@ -55,7 +55,7 @@ def to_ppoly(
         with jax.core.eval_context():
             signs = np.float64(flip_signs(signs, 0, components.layout, None))
     factors = (signs * components.scales)[:, None]
-    # With a scale of 0 the function is constant, and any breakpoints serve.
+    # With a scale of 0 the function is constant, so its breakpoints are arbitrary.
     breakpoints = components.compute_breakpoints() / np.where(factors, factors, 1)
     # A value on a breakpoint, in either precision, is right of it; if x is negated, left of it.
     rounded = np.float64(np.float32(breakpoints))

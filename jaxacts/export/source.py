@@ -20,10 +20,10 @@ class _Library(NamedTuple):
     module: str
     imports: str
     table: str  # A module constant with `{values}`.
-    convert: str  # `{value}` with the dtype and device of z.
-    promote: str  # Defines z and `dtype` from x.
-    restore: str  # Casts y to `dtype`.
-    special: str  # The import that defines erf, erfc and expit.
+    conversion: str  # `{value}` with the dtype and device of z.
+    input_cast: str  # Defines z and `dtype` from x.
+    output_cast: str  # Casts y to `dtype`.
+    special_import: str  # The import that defines erf, erfc and expit.
     arange_options: str = ""
     decorator: str = ""
 
@@ -32,33 +32,33 @@ _NUMPY = _Library(
     module="np",
     imports="import numpy as np",
     table="np.array({values})",
-    convert="{xp}.asarray({value}, z.dtype)",
-    promote=(
+    conversion="{xp}.asarray({value}, z.dtype)",
+    input_cast=(
         "x = {xp}.asarray(x)\n"
         "    dtype = x.dtype if {xp}.issubdtype(x.dtype, {xp}.floating) else {xp}.float32\n"
         "    z = x.astype(np.promote_types(dtype, np.float32))"
     ),
-    restore="y.astype(dtype)",
-    special="from scipy import special",
+    output_cast="y.astype(dtype)",
+    special_import="from scipy import special",
 )
 _LIBRARIES: Mapping[str, _Library] = {
     "torch": _Library(
         module="torch",
         imports="import torch",
         table="torch.tensor({values}, dtype=torch.float64)",
-        convert="torch.as_tensor({value}, dtype=z.dtype, device=z.device)",
-        promote=(
+        conversion="torch.as_tensor({value}, dtype=z.dtype, device=z.device)",
+        input_cast=(
             "dtype = x.dtype if x.is_floating_point() else torch.float32\n"
             "    z = x.to(torch.promote_types(dtype, torch.float32))"
         ),
-        restore="y.to(dtype)",
-        special="from torch import special",
+        output_cast="y.to(dtype)",
+        special_import="from torch import special",
         arange_options=", device=z.device",
     ),
     "jax": _NUMPY._replace(
         module="jnp",
         imports="import jax.numpy as jnp\nimport numpy as np",
-        special="from jax.scipy import special",
+        special_import="from jax.scipy import special",
     ),
     # NumPy warns of NaN and overflow, also in a branch that `where` discards.
     "numpy": _NUMPY._replace(decorator='@np.errstate(all="ignore")\n'),
@@ -126,7 +126,7 @@ def format_source(
     components, target = split_activation(activation, variables), _LIBRARIES[library]
     tables = _compute_tables(components)
     base = _format_base(components.base, target) if components.base else ""
-    imports = "\n".join([target.imports, *[target.special] * ("special." in base)])
+    imports = "\n".join([target.imports, *[target.special_import] * ("special." in base)])
     constants = [
         f"{comment}\n{name} = {target.table.format(values=_format_array(values))}"
         for name, (comment, values) in tables.items()
@@ -176,10 +176,10 @@ def _format_body(
 ) -> Iterator[str]:
     def read_table(name: str, rank: int) -> str:
         """Returns the source of a table; of its rows for `channel` if it is per channel."""
-        source = library.convert.replace("{value}", name)
+        source = library.conversion.replace("{value}", name)
         return source + "[channel]" * (tables[name][1].ndim > rank)
 
-    yield library.promote
+    yield library.input_cast
     if count := components.num_channels:
         yield f"if x.shape[axis] != {count}:"
         yield f'    raise ValueError(f"Expected {count} channels on axis {{axis}}: {{x.shape}}.")'
@@ -198,7 +198,7 @@ def _format_body(
         else:
             yield "index = sum({xp}.where(z >= b, 1, 0) for b in {xp}.moveaxis(breakpoints, -1, 0))"
         index = "channel, index" if tables["PIECES"][1].ndim == 3 else "index"
-        yield f"piece = {library.convert.replace('{value}', 'PIECES')}[{index}]"
+        yield f"piece = {library.conversion.replace('{value}', 'PIECES')}[{index}]"
         yield "origin, y, *coefficients = {xp}.moveaxis(piece, -1, 0)"
         yield "is_constant = (piece[..., 1:-1] == 0).all(-1)  # Where 0 * inf would give NaN."
         yield "offset = {xp}.where(is_constant & {xp}.isinf(z), origin, z) - origin"
@@ -208,7 +208,7 @@ def _format_body(
         yield "y = y + base(z)" if "PIECES" in tables else "y = base(z)"
     if components.layout:
         yield "y = {xp}.where(is_flipped, -y, y)"
-    yield f"return {library.restore}"
+    yield f"return {library.output_cast}"
 
 
 def _format_base(base: Function, library: _Library) -> str:
@@ -233,7 +233,7 @@ def _format_step(step: Step, library: _Library) -> str:
         else:
             (value,) = operand
             text = repr(value) if math.isfinite(value) else f'float("{value}")'
-            arrays[f"a{index}"] = library.convert.replace("{value}", text)
+            arrays[f"a{index}"] = library.conversion.replace("{value}", text)
             text = f"({text})" if value < 0 else text
         plain.append(text)
     return _OPERATIONS[name].format(*plain, xp="{xp}", **arrays)

@@ -83,7 +83,8 @@ def replace_activations(
         *args: As in `find_activations`. They are not modified.
         activation: An activation string, in which `original` is the site's function; an
             elementwise function; or an `ActivationPytree`, which each site gets a copy of. None
-            keeps the outputs: it is that function plus a spline. To choose per site, pass a
+            keeps the outputs: it is `"spline:base=original:coefficient_scale=0.1"`, with
+            `knots=129` for ReLU and leaky ReLU. To choose per site, pass a
             function of the site, or a mapping from name patterns, whose first match applies.
         where: As in `find_activations`.
         per_channel: Whether each channel gets separate parameters. The channel axis is

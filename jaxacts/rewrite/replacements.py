@@ -23,10 +23,9 @@ type ActivationChoice = (
     Replacement | Mapping[str, Replacement] | Callable[[ActivationSite], Replacement]
 )
 
-ORIGINAL = "original"
-# A larger scale overfits small tables. More knots fit more detail, but spoil a loss with second
-# derivatives, which a rectifier cannot have. docs/results.md has the runs.
-_DEFAULT = f"spline:base={ORIGINAL}:coefficient_scale=0.1"
+# A larger scale overfits small tables. More knots fit more detail, but optimize worse under a loss
+# with second derivatives, which a rectifier does not support. See docs/results.md.
+_DEFAULT = f"spline:base={_registry.ORIGINAL}:coefficient_scale=0.1"
 _DEFAULT_BY_FUNCTION = dict.fromkeys(("relu", "leaky_relu"), f"{_DEFAULT}:knots=129")
 _ERROR_POINTS = np.linspace(-8, 8, 1600, dtype=np.float32)
 
@@ -159,23 +158,17 @@ def _create_activation(
     text: str, original: Function, axis: int, channel_count: int | None
 ) -> tuple[ActivationPytree, float]:
     name, options = _registry.parse(text)
-    options = {key: original if value == ORIGINAL else value for key, value in options.items()}
-    is_original = name.removeprefix(_registry.BIPOLAR_PREFIX) == ORIGINAL
-    name = name.replace(ORIGINAL, "identity") if is_original else name
     accepted = _registry.list_options(name, options)
     # With `forward_mode`, the new function supports `jvp` as the old one does.
     defaults = {"axis": axis, "forward_mode": True}
     options = {key: value for key, value in defaults.items() if key in accepted} | options
-
-    def build(options: dict[str, Any], channel_count: int | None) -> ActivationPytree:
-        activation = build_activation(name, options, channel_count)
-        fields = {"definition": ElementwiseDefinition(original)} if is_original else {}
-        return dataclasses.replace(activation, **fields)  # type: ignore[arg-type]
-
     with jax.core.eval_context():
+        activation = jax.tree.map(
+            np.asarray, build_activation(name, options, channel_count, original)
+        )
         # All channels have the same initial values.
-        shared = build({key: v for key, v in options.items() if key != "per_channel"}, None)
-        activation = jax.tree.map(np.asarray, build(options, channel_count))
+        options.pop("per_channel", None)
+        shared = build_activation(name, options, None, original)
     return activation, _measure_error(shared, original)
 
 

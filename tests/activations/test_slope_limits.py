@@ -1,5 +1,7 @@
 """`min_slope` and `max_slope` hold for any parameters, and do not prevent learning."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,13 +9,16 @@ import optax
 import pytest
 
 import jaxacts
+import jaxacts.nnx
 from jaxacts import catalog, linen
 from tests.reference import assert_close, finite_differences, normal
 
 CHANNEL_COUNT = 32
 # Each channel has another random function, with parameters from 0.01 to 1e6.
 MAGNITUDES = np.geomspace(1e-2, 1e6, CHANNEL_COUNT, dtype=np.float32)[:, None]
-POINTS = np.float32(np.r_[-1e3, -40, np.linspace(-9, 9, 3600), 40, 1e3])
+POINTS = np.float32(
+    np.r_[-1e3, -40, np.linspace(-9, 0, 1800)[:-1], np.linspace(2e-6, 9, 1800), 40, 1e3]
+)
 
 
 def randomize(activation):
@@ -33,6 +38,8 @@ def randomize(activation):
         ("spline:base=identity:degree=5", 0.1, 1),
         ("spline:base=tanh:degree=1", 0, 1),
         ("spline:base=tanh:knots=4:bounds=-30/50:degree=2", None, 1),
+        ("spline:base=gaussian:bounds=-500/500:knots=2:degree=1", -1, None),
+        ("spline:base=relu:degree=1:bounds=-2/2.00001", 0, 1),
         ("spline:base=abs", -1, 1),
         ("spline:base=gelu:degree=1:knots=5", -0.2, 1.2),
         ("bipolar_spline:base=elu", 0, None),
@@ -113,8 +120,8 @@ def test_initial_slopes_are_clipped_to_the_limits(options, expected):
         ("spline:base=tanh:min_slope=0.1", "base=tanh ranges from 0 to 1"),
         ("spline:base=squared_relu:max_slope=100", "base=squared_relu"),
         ("continuous_mrelu:min_slope=1:max_slope=0", "min_slope=1.0 and max_slope=0.0"),
-        ("continuous_mrelu:max_slope=1:input_scale=2", "max_slope=1 .* input_scale=2"),
-        ("continuous_mrelu:min_slope=0:learn_scale=true", "min_slope=0 .* learn_scale=true"),
+        ("continuous_mrelu:max_slope=1:input_scale=2", "max_slope=1.0 .* input_scale=2"),
+        ("continuous_mrelu:min_slope=0:learn_scale=true", "min_slope=0.0 .* learn_scale=true"),
         ("mrelu:min_slope=0", "mrelu has no option 'min_slope'"),
     ],
 )
@@ -126,3 +133,15 @@ def test_limits_that_cannot_hold_are_rejected(text, message):
 def test_base_with_a_jump_is_rejected():
     with pytest.raises(ValueError, match=r"max_slope=1\.0 .* base=sign"):
         linen.Spline(jnp.sign, max_slope=1)
+
+
+def test_limits_hold_where_the_samples_of_the_base_would_alias():
+    x, limits = np.linspace(-9, 9, 200, dtype=np.float32), {"min_slope": -1, "max_slope": 1}
+    function = partial(jaxacts.spline, bounds=(-9502, 9502), base=jnp.sin, **limits)
+    assert abs(jax.grad(lambda x: function(x, normal(51, scale=100)).sum())(x)).max() < 1.0001
+
+
+@pytest.mark.parametrize("library", [linen, jaxacts.nnx])
+def test_scaled_layer_rejects_limits_that_it_would_multiply(library):
+    with pytest.raises(ValueError, match=r"max_slope=1\.0 .* input_scale=10"):
+        library.Scaled(library.Bipolar(library.Spline(jnp.tanh, max_slope=1)), 10)

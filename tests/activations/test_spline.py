@@ -153,7 +153,7 @@ def test_roughness_approximates_the_integrated_squared_curvature():
         "line": {"activation_coefficients": np.arange(5.0), "kernel": coefficients},
     }
     assert_close(penalties.roughness(tree), 2 * expected, 0.01)
-    with pytest.raises(ValueError, match="pytree with activation_coefficients"):
+    with pytest.raises(ValueError, match="pytree with one of activation_coefficients"):
         penalties.roughness(jaxacts.create_activation("mrelu"))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxacts._registry import ORIGINAL
 from jaxacts._suggestions import format_suggestion
 from jaxacts.experiments.comparison.activations import parse_activations
 from jaxacts.experiments.comparison.duration import compute_deadline
@@ -23,7 +24,7 @@ from jaxacts.experiments.runtime.distributed import is_primary_process, propagat
 from jaxacts.experiments.studies.study_directory import StudyDirectory
 from jaxacts.experiments.studies.summary import Summary
 from jaxacts.experiments.training import Experiment, TrainingOptions
-from jaxacts.experiments.training.activation import ORIGINAL, Activation, Factory, parse_replacement
+from jaxacts.experiments.training.activation import Activation, Factory, parse_replacement
 from jaxacts.experiments.training.adapters import is_model_factory
 from jaxacts.experiments.training.callbacks import EpochCallback
 from jaxacts.rewrite.api import Selector

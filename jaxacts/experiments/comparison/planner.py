@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Collection
 
+from jaxacts._registry import ORIGINAL
 from jaxacts.experiments.comparison.options import ComparisonConfig
 from jaxacts.experiments.studies.study import ActivationPlan, Study, create_grid_error
 from jaxacts.experiments.studies.summary import resolve_activation_name
-from jaxacts.experiments.training.activation import ORIGINAL
 
 # Flipping this bit of a seed gives one that no scored run of the study uses.
 _TUNING_SEED_BIT = 2**31

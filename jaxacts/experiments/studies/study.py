@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Collection
 from typing import Self
 
+from jaxacts._registry import ORIGINAL
 from jaxacts.experiments.errors import UserError
 from jaxacts.experiments.options import format_flag
 from jaxacts.experiments.studies.config import StudyConfig
 from jaxacts.experiments.studies.fingerprint import REFERENCE_KEY, ModelFingerprint
 from jaxacts.experiments.studies.results import Hyperparameters, RunKey, RunResult, SplitName
-from jaxacts.experiments.training.activation import ORIGINAL
 
 SAME_MODEL_HINT = "if it computes the same as before, pass assume_same_model=True to compare"
 

@@ -9,6 +9,7 @@ import flax.linen as nn
 import jax
 
 from jaxacts import catalog, linen, optim, penalties
+from jaxacts._registry import BIPOLAR_PREFIX, ORIGINAL, list_options
 from jaxacts._suggestions import find_closest
 from jaxacts.experiments.errors import UserError
 from jaxacts.experiments.options import NON_NEGATIVE
@@ -23,7 +24,6 @@ _MULTIPLIERS: dict[str, Callable[[nn.Module], bool]] = {
     "roughness": lambda layer: isinstance(layer, linen.Spline),
 }
 CUSTOM_SCOPE = "custom_activation"
-ORIGINAL = "original"  # The activation of a model as it was written.
 
 
 class CustomActivation(nn.Module):
@@ -81,11 +81,12 @@ class Activation:
         """
         try:
             name, options = catalog.parse(text)
-            if original is None and ORIGINAL in (name, *options.values()):
+            given_name, is_original = name, name.removeprefix(BIPOLAR_PREFIX) == ORIGINAL
+            if original is None and (is_original or ORIGINAL in options.values()):
                 raise ValueError(
                     f"{text} needs an unedited or built-in model, which has an original activation."
                 )
-            given_name, name = name, original if original and name == ORIGINAL else name
+            name = name.replace(ORIGINAL, original) if original and is_original else name
             gated = options.pop("gated", False)
             if not isinstance(gated, bool):
                 raise ValueError(f"gated must be true or false, got {gated!r}.")
@@ -197,8 +198,8 @@ def _pop_multipliers(
 ) -> dict[str, float]:
     multipliers = {}
     for option in list(options):
-        closest = find_closest(option, _MULTIPLIERS, cutoff=0.8)
-        if closest is None or option == "learn_scale":
+        closest = find_closest(option, [*_MULTIPLIERS, *list_options(name, options)], cutoff=0.8)
+        if closest is None or closest not in _MULTIPLIERS:
             continue
         if option != closest:
             raise ValueError(f"{name} has no option {option!r}. Did you mean {closest!r}?")

@@ -124,6 +124,10 @@ class Trainer:
         stream: bool | None = None,
         steps_per_dispatch: int | None = None,
     ) -> None:
+        if not isinstance(activation, str | Activation | None):
+            raise UserError(
+                f"activation must be a string such as 'sin' or an Activation, got {activation!r}."
+            )
         self.model = model
         self.dataset = dataset
         self.task = task = customize_task(dataset.task, loss_fn, metric_fn, higher_is_better)

@@ -74,7 +74,7 @@ def test_spline_and_limited_slopes_are_displayed_as_the_function_that_they_defin
     variables = {"params": {"act": {"activation_coefficients": np.float32([0, 8])}}}
     activation = Activation.parse("spline:base=identity:knots=2:degree=1:bounds=-4/4")
     heading, row = describe_activations(activation, variables)
-    assert heading == "Learned function at 9 even steps between its bounds, -4 and 4:"
+    assert heading == "Learned function at 9 uniformly spaced points between its bounds, -4 and 4:"
     assert list(map(float, row.split()[1:])) == list(range(-4, 14, 2))
     variables = {"params": {"act": {"activation_joined_slopes": np.float32([-0.25, 1])}}}
     activation = Activation.parse("continuous_mrelu:breakpoints=0:min_slope=0")

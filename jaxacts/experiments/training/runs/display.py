@@ -77,7 +77,7 @@ def _describe_parameter(layer: Any, name: str, arrays: Variables) -> tuple[str, 
     if isinstance(definition, SplineParameterization):
         lower, upper = np.asarray(arrays.get(BOUNDS, definition.bounds))
         points = np.linspace(lower, upper, _POINT_COUNT)
-        heading = f"function at {_POINT_COUNT} even steps between its bounds"
+        heading = f"function at {_POINT_COUNT} uniformly spaced points between its bounds"
         heading += "" if definition.calibrated else ", {:g} and {:g}".format(*definition.bounds)
         return heading, definition.compute_curves(arrays, jnp.float32(points))
     if isinstance(definition, MReLUParameterization) and not definition.calibrated:
