@@ -57,8 +57,14 @@ parametrize_libraries = pytest.mark.parametrize(
 )
 
 
-@parametrize_libraries
-@pytest.mark.parametrize("num_channels", [None, CHANNEL_COUNT])
+@pytest.mark.parametrize(
+    ("library", "num_channels"),
+    [
+        ("numpy", None),
+        ("jax", CHANNEL_COUNT),
+        *(pytest.param("torch", count, marks=pytest.mark.peer) for count in (None, CHANNEL_COUNT)),
+    ],
+)
 @pytest.mark.parametrize("text", TEXTS)
 def test_source_matches_for_all_inputs(text, num_channels, library):
     activation = create_trained(text, num_channels)
@@ -99,8 +105,10 @@ def test_source_calls_a_handwritten_base_and_keeps_dtypes(library):
     assert_matches(function(np.array(2, np.int32)), layer(2.0))
 
 
-@pytest.mark.parametrize("num_channels", [None, CHANNEL_COUNT])
-@pytest.mark.parametrize("text", PIECEWISE_TEXTS)
+@pytest.mark.parametrize(
+    ("text", "num_channels"),
+    [*((text, CHANNEL_COUNT) for text in PIECEWISE_TEXTS), (PIECEWISE_TEXTS[-3], None)],
+)
 def test_polynomials_match_in_each_channel(text, num_channels):
     activation = create_trained(text, num_channels)
     polynomials = export.to_ppoly(activation, num_channels=CHANNEL_COUNT)

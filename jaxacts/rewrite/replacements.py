@@ -186,7 +186,13 @@ def _adapt_activation(
     layers = [jax.tree.map(lambda a, i=i: a[i], activation) for i in np.ndindex(stack_shape)]
     expands = per_channel and bool(activation.parameters) and activation.num_channels is None
     if expands or activation.get_bipolar() or activation.num_channels is not None:
-        axis = find_channel_axis(site, default=activation.channel_axis)
+        # -1 is every activation's default, so it does not resolve an ambiguous site.
+        declared = None if activation.channel_axis == -1 else activation.channel_axis
+        try:
+            axis = find_channel_axis(site, default=declared)
+        except ValueError as error:
+            error.add_note("For a pytree, pass activation.with_axis(axis), with an axis from 0.")
+            raise
         activation = activation.with_axis(_validate_channel_axis(site, activation.kind, axis))
     if expands:
         count = site.site.shape[activation.axis]

@@ -27,7 +27,10 @@ def apply_mlp(x, activation=jax.nn.relu):
 
 
 def apply_channels_first(x, activation=jax.nn.relu):
-    return W @ activation(W @ x)
+    def convolve(x):
+        return jax.lax.conv(x, W[..., None], (1,), "SAME")
+
+    return convolve(activation(convolve(x[None])))[0]
 
 
 def apply_stack(x, activation=jax.nn.relu):
@@ -80,11 +83,22 @@ def test_trained_pytree_is_copied_to_each_site_on_its_channel_axis(text, num_cha
     options = {"activation": trained, "per_channel": per_channel}
     new_fn, activations = replace_activations(apply_channels_first, X.T, **options)
     y, _ = jax.jvp(partial(new_fn, activations), (X.T,), (X.T,))
-    assert_close(y, apply_channels_first(X.T, lambda x: trained(x.T).T))
+    assert_close(y, apply_channels_first(X.T, lambda x: trained(x.mT).mT))
     (activation,) = activations.values()
     assert activation.num_channels == (4 if per_channel else num_channels)
     new_fn, activations = replace_activations(apply_stack, X, **options)
     assert_close(new_fn(activations, X), apply_stack(X, trained))
+
+
+def test_trained_pytree_needs_an_axis_where_the_site_is_ambiguous():
+    def apply_columns(x, activation=jax.nn.relu):
+        return W @ activation(W @ x)
+
+    trained = jaxacts.create_activation("brelu")
+    with pytest.raises(ValueError, match="with_axis"):
+        replace_activations(apply_columns, W, activation=trained)
+    new_fn, activations = replace_activations(apply_columns, W, activation=trained.with_axis(0))
+    assert_close(new_fn(activations, W), apply_columns(W, partial(jaxacts.brelu, axis=0)))
 
 
 def test_trained_activations_are_reused_by_site_name():

@@ -169,7 +169,7 @@ def test_pytree_inputs_are_unpacked_into_arguments(x):
     ("model", "activation", "message"),
     [
         (nn.Dense(1), "mrelu", "Dense has no replaceable activation"),
-        (LinenModel(lambda: nn.tanh), "mrelu", r"where='\*tanh\*'"),
+        (LinenModel(lambda: nn.tanh), "mrelu", r"tanh_0\. .*where='\*'"),
         (LinenModel(), "mrelu:calibrated=true", "calibrated=true is not supported"),
         (NNXModel(nnx.Rngs(0)), None, r"lambda rngs: NNXModel\(..., rngs=rngs\)"),
         (UnconventionalMode, None, "enable_dropout changes its use of state or random numbers"),
