@@ -252,7 +252,6 @@ def _list_workloads() -> list[Workload]:
         token_workload("transformer", "spline", activation="spline", per_channel=True),
         token_workload("transformer", "spline, 8 devices", activation="spline", device_count=8),
         token_workload("transformer", "spline of 17 knots", activation="spline:knots=17"),
-        token_workload("transformer", "spline of 257 knots", activation="spline:knots=257"),
     ]
 
 

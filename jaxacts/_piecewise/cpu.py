@@ -191,7 +191,9 @@ def scatter(
     a loop over chunks that fit in the cache, with two independent scatters in each iteration.
     """
     shape, size = arrays[0].shape, arrays[0].size
-    scatter_fn = partial(generic.scatter, compute_updates, length=length, axes=axes, shard_count=1)
+    scatter_fn = partial(
+        generic.scatter, compute_updates, length=length, axes=axes, shard_count=shard_count
+    )
     # Each chunk fills a table, which must be small in comparison.
     table_size = length * size // math.prod(shape[axis] for axis in axes)
     chunk_size = max(_SCATTER_CHUNK_SIZE, 4 * table_size)

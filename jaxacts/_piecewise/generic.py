@@ -9,7 +9,9 @@ is done. `shard_count` is the number of devices over which XLA may partition the
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -136,6 +138,21 @@ def scatter(
     atomic contention on a GPU.
     """
     indices, updates = compute_updates(arrays)
+    add_updates = partial(_add_updates, length=length, axes=axes, interleave=interleave)
+    batch_size = indices.shape[0] if 0 in axes else None
+    if shard_count == 1 or not isinstance(batch_size, int) or batch_size % shard_count:
+        return add_updates(indices, updates)
+    # Each shard of axis 0, usually the batch, adds its own copies before the all-reduce.
+    shards = (
+        array.reshape(shard_count, batch_size // shard_count, *array.shape[1:])
+        for array in (indices, updates)
+    )
+    return jax.vmap(add_updates)(*shards).sum(0)
+
+
+def _add_updates(
+    indices: Array, updates: Array, length: int, axes: Axes, interleave: bool
+) -> Array:
     kept_shape = [1 if axis in axes else size for axis, size in enumerate(indices.shape)]
     summed_shape = [size if axis in axes else 1 for axis, size in enumerate(indices.shape)]
     table_shape = (*kept_shape, length)

@@ -102,3 +102,17 @@ def test_operation_count_does_not_grow_with_the_knot_count(function):
         return lowered.cost_analysis()["flops"]
 
     assert count_operations(257) < 1.05 * count_operations(33)
+
+
+def test_data_parallel_gradient_all_reduces_one_table():
+    mesh = jax.make_mesh(
+        (8,), ("batch",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")
+    )
+    x, coefficients = normal((64, 4096), scale=3), normal(30, 1)
+    gradient = jax.jit(jax.grad(lambda c, x: jaxacts.spline(x, c, BOUNDS).sum()))
+    arguments = coefficients, jax.device_put(x, jax.NamedSharding(mesh, jax.P("batch")))
+    compiled = gradient.lower(*arguments).compile()
+    assert_close(compiled(*arguments), build_spline_basis(x, 28, 3, BOUNDS).sum((0, 1)), 1e-4)
+    ((sizes, kind),) = re.findall(r"= f32\[([\d,]+)\]\S* (all-\w+)\(", compiled.as_text())
+    assert kind == "all-reduce"
+    assert np.prod([int(size) for size in sizes.split(",")]) <= 4 * 36
