@@ -21,14 +21,16 @@ from jaxacts._introspection import linen as linen_adapter
 from jaxacts._introspection.base import Path, as_args, format_path, jit_model
 from jaxacts._migration import migrate_variables
 from jaxacts._recognition.functions import recognize_function
-from jaxacts._recognition.matching import CUSTOM, RECTIFIERS
+from jaxacts._recognition.matching import RECTIFIERS
 from jaxacts.rewrite import find_activations
 
 __all__ = ["FUNCTIONS", "Replacement", "carry_over", "migrate_variables", "replace"]
 
 FUNCTIONS: tuple[Function, ...] = tuple(RECTIFIERS)
-"""The default of `replace`: what `rewrite` replaces by default, so no sigmoid, tanh or softplus."""
+"""The default of `replace`: the named rectifiers, so no sigmoid, tanh or softplus."""
 
+# Among `FUNCTIONS`, these get an exact `Corrected` layer by default instead of a fitted MReLU.
+_CORRECTED_NAMES = ("squared_relu", "quick_gelu")
 _ERROR_POINTS = np.linspace(-8, 8, 4097, dtype=np.float32)
 
 
@@ -147,7 +149,7 @@ def replace(
     A value matches a member of `functions` if it is that function, a copy or a `functools.partial`
     of it, or an elementwise function with the same values and derivatives. Leaky ReLU matches with
     any slope between 0 and 1, ELU and CELU with any positive `alpha`, and GELU also without its
-    approximation. The default `functions` also match a rectifier without a name, as in `rewrite`.
+    approximation.
 
     To compare values, it traces plain functions and partials. It skips bound methods, callable
     objects, and functions that capture a JAX array; to replace one of those, list it in
@@ -191,14 +193,13 @@ def replace(
     def replace_functions(create_layer: Callable[[Path, Function, str], Any]) -> Any:
         def substitute(path: Path, value: Any) -> Any:
             function = value.fn if isinstance(value, adapter.layers.Elementwise) else value
-            known = recognize_function(function, functions, accept_custom=is_default_list)
+            known = recognize_function(function, functions)
             if known is None:
                 return value
             recognized_names.append(format_path(path))
             if format_path(path) in exclude:
                 return value
-            is_listed = any(known is member for member in functions)
-            return create_layer(path, function, get_function_name(known) if is_listed else CUSTOM)
+            return create_layer(path, function, get_function_name(known))
 
         return adapter.replace_values(model, substitute)
 
@@ -207,8 +208,7 @@ def replace(
         return adapter.layers.Elementwise(counter)
 
     def create_learnable_layer(path: Path, old: Function, old_name: str) -> Any:
-        # MReLU is a poor fit to a function such as squared ReLU.
-        is_fitted = layer or not is_default_list or hasattr(jax.nn, old_name)
+        is_fitted = layer or not is_default_list or old_name not in _CORRECTED_NAMES
         new_class = cls if is_fitted else adapter.layers.Corrected
         has_base = issubclass(new_class, adapter.layers.Corrected | adapter.layers.Spline)
         keyword = "base" if has_base and "base" not in options else "like"

@@ -233,7 +233,6 @@ def test_replace_finds_what_rewrite_finds_and_keeps_functions_that_mrelu_does_no
     functions = [
         lambda x: jax.numpy.square(nnx.relu(x)),
         lambda x: x * nnx.sigmoid(1.702 * x),
-        lambda x: x * nnx.sigmoid(3 * x),
         nnx.tanh,
         nnx.relu,
     ]
@@ -241,12 +240,18 @@ def test_replace_finds_what_rewrite_finds_and_keeps_functions_that_mrelu_does_no
     model = nnx.Sequential(*(part for f in functions for part in (nnx.Linear(4, 4, rngs=rngs), f)))
     converted, report = convert.replace(model)
     assert [(replacement.old, replacement.new) for replacement in report] == [
-        *(("squared_relu", "Corrected"), ("quick_gelu", "Corrected"), ("custom", "Corrected")),
+        *(("squared_relu", "Corrected"), ("quick_gelu", "Corrected")),
         ("relu", "MReLU"),
     ]
     sites = rewrite.find_activations(model, X)
     assert [site.function for site in sites] == [replacement.old for replacement in report]
     assert_close(converted(X), model(X), 1e-5)
+
+
+def test_replace_keeps_a_floor_and_a_shifted_softplus():
+    bounds = lambda x: jax.numpy.maximum(x, 1e-6), lambda x: nnx.softplus(x + 0.54)
+    _, report = convert.replace(nnx.Sequential(nnx.relu, *bounds))
+    assert [replacement.name for replacement in report] == ["layers/0"]
 
 
 def test_spline_takes_the_old_function_as_its_base():

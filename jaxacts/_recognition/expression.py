@@ -61,12 +61,6 @@ class Expression:
         promoted = jnp.asarray(x, jnp.promote_types(x.dtype, np.float32))
         return self._interpret(promoted, _JAX_OPERATIONS).astype(x.dtype)
 
-    @property
-    def has_affine_end(self) -> bool:
-        """Whether the last step only scales or shifts its operand."""
-        name, operands = self.steps[-1]
-        return is_affine_operation(name, [not isinstance(operand, int) for operand in operands])
-
     def evaluate_float64(self, x: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
             return np.asarray(self._interpret(np.float64(x), NUMPY_OPERATIONS), np.float64)

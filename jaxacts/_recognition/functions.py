@@ -13,10 +13,8 @@ import numpy as np
 from jaxacts._activations.base import Function
 from jaxacts._pickling import get_wrapped_function, is_jax_wrapper, is_same_function
 from jaxacts._recognition.matching import (
-    CUSTOM,
     POINTS,
     TOLERANCE_BY_ITEMSIZE,
-    identify_expression,
     match_expression,
     trace_expression,
 )
@@ -26,14 +24,11 @@ _TOLERANCE = TOLERANCE_BY_ITEMSIZE[4]
 _DERIVATIVE_POINTS = POINTS[np.abs(POINTS) < 10].astype(np.float32)
 
 
-def recognize_function(
-    candidate: Any, known_functions: Sequence[Function], *, accept_custom: bool = False
-) -> Function | None:
+def recognize_function(candidate: Any, known_functions: Sequence[Function]) -> Function | None:
     """Returns the member of `known_functions` with the values and derivatives of `candidate`.
 
     `candidate` can be any object. It is traced only if it is a plain function or a partial of one,
-    and must be the same elementwise function for inputs of any rank. With `accept_custom`, a
-    rectifier that has no name is returned itself.
+    and must be the same elementwise function for inputs of any rank.
     """
     if not callable(candidate):
         return None
@@ -51,9 +46,6 @@ def recognize_function(
             return None
         if match := match_expression(expression, known_functions, _TOLERANCE):
             return match.known
-        name, *_ = identify_expression(expression, _TOLERANCE) or (None,)
-        if accept_custom and name == CUSTOM and not expression.has_affine_end:
-            return candidate  # type: ignore[no-any-return]
     return None
 
 
