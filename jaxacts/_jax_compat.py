@@ -133,6 +133,10 @@ def is_platform_switch(params: Params) -> bool:
     return "branches_platforms" in params
 
 
+def get_jit_jaxpr(params: Params) -> Any:
+    return params["jaxpr"]
+
+
 def get_jit_options(params: Params) -> dict[str, Any]:
     """Returns the shardings that a `jit` call specifies, as keywords of `jax.jit`."""
     return {
@@ -176,6 +180,11 @@ def list_scopes(equation: JaxprEqn) -> list[str]:
     """Returns the named scopes around an equation within its jaxpr, the outermost first."""
     stack = equation.source_info.name_stack.stack
     return [item.name for item in stack if type(item).__name__ == "Scope"]
+
+
+def is_in_einsum(equation: JaxprEqn) -> bool:
+    """`jnp.einsum` opens a named scope with its subscripts."""
+    return any("," in scope and " " not in scope for scope in list_scopes(equation))
 
 
 def list_transforms(equation: JaxprEqn) -> list[str]:

@@ -16,10 +16,12 @@ class RewrittenFunction:
     Attributes:
         initial_activations: The activations that were returned with it.
         sites: The replaced sites, by name.
+        exclusions: A listing of the clamps, losses and activations that stay unchanged, and why.
     """
 
     initial_activations: Mapping[str, Any]
     sites: Mapping[str, Any]
+    exclusions: str
 
     def __call__(self, activations: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls the original function, with `activations` at its sites."""

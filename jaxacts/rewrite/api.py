@@ -22,7 +22,7 @@ from jaxacts.rewrite.replacements import (
     format_table,
 )
 from jaxacts.rewrite.roles import Role
-from jaxacts.rewrite.sites import ActivationSite, LocatedSite, locate_sites
+from jaxacts.rewrite.sites import ActivationSite, LocatedSite, locate_sites, remove_index
 from jaxacts.rewrite.tracing import TracedCall, pause_garbage_collection, trace_call
 
 type Selector = str | Collection[str] | Callable[[ActivationSite], bool] | None
@@ -58,6 +58,7 @@ def find_activations(
     """
     all_sites = locate_sites(trace_call(fn, args, {}), share_calls=share_calls)
     selected = _select_sites(all_sites, where)
+    _check_patterns(all_sites, where)
     if obstacles := _describe_obstacles(selected):
         warnings.warn(_format_obstacles(obstacles), stacklevel=2)
     return [located.site for located in selected]
@@ -108,6 +109,7 @@ def replace_activations(
     locate = partial(locate_sites, stack_scans=stack_scans, share_calls=share_calls)
     all_sites = locate(call)
     selected = _select_sites(all_sites, where)
+    _check_patterns(all_sites, where)
     obstacles = _describe_obstacles(selected)
     if not (sites := [located for located in selected if located.site.name not in obstacles]):
         cause = (
@@ -131,10 +133,13 @@ def replace_activations(
     ):
         difference = _measure_output_difference(call, sites, activations, check=keeps_outputs)
         report += f"\nLargest change in the example's outputs: {difference:.2g}"
+    exclusions = _format_exclusions(all_sites, activations)
     if not quiet:
-        print(report + _format_exclusions(all_sites, activations))
+        print(report + exclusions)
     example = ExampleLayers(call, all_sites, activations)
-    return _RewrittenFunction(fn, example, sites, activations, where, locate), activations
+    new_fn = _RewrittenFunction(fn, example, sites, activations, where, locate)
+    new_fn.exclusions = "\n".join(filter(None, [_format_obstacles(obstacles), exclusions.strip()]))
+    return new_fn, activations
 
 
 class _RewrittenFunction(RewrittenFunction):
@@ -181,7 +186,7 @@ class _RewrittenFunction(RewrittenFunction):
         if not sites:
             return
         message = f"The example did not reach {', '.join(s.site.name for s in sites)}"
-        groups = {name.rpartition("_")[0] for name in self.sites}
+        groups = set(map(remove_index, self.sites))
         # Such a layer, as a further step of a loop, would differ from those beside it.
         if not is_any_replaced or any(located.group in groups for located in sites):
             raise ValueError(
@@ -210,6 +215,18 @@ def _select_sites(sites: list[LocatedSite], where: Selector) -> list[LocatedSite
     return list(filter(is_selected, sites))
 
 
+def _check_patterns(sites: list[LocatedSite], where: Selector) -> None:
+    """Raises if an entry of a list selects no site, as a misspelled or outdated name does."""
+    if where is None or callable(where) or isinstance(where, str):
+        return
+    names = {located.site.name for located in sites}
+    if unmatched := [p for p in where if p not in names and not _select_sites(sites, p)]:
+        raise ValueError(
+            f"fn has no activation for {unmatched} in where. "
+            + _explain_empty_selection(sites, where)
+        )
+
+
 def _describe_obstacles(sites: list[LocatedSite]) -> dict[str, str]:
     """Returns a line for each site that cannot be replaced, by its name."""
     lines = {}
@@ -221,13 +238,14 @@ def _describe_obstacles(sites: list[LocatedSite]) -> dict[str, str]:
 
 
 def _format_obstacles(obstacles: Mapping[str, str]) -> str:
-    return "\n  ".join(["These activations cannot be replaced:", *obstacles.values()])
+    heading = "These activations cannot be replaced:"
+    return "\n  ".join([heading, *obstacles.values()]) if obstacles else ""
 
 
 def _format_exclusions(sites: list[LocatedSite], selected_names: Collection[str] = ()) -> str:
     """Lists the functions that count as clamps or losses, in case one is an activation."""
     lines = [
-        f"\n  {s.site.name} at {s.site.source.rpartition('/')[2]}: {s.role.value}"
+        f"\n  {s.site.name} at {s.site.format_source()}: {s.role.value}"
         for s in sites
         if s.role is not Role.ACTIVATION and s.site.name not in selected_names
     ]
@@ -258,17 +276,17 @@ def _measure_output_difference(
     evaluators = Evaluator({}), Evaluator({s.site.name: s.calls for s in sites})
     programs = (jax.jit(partial(evaluator.evaluate, call.graph)) for evaluator in evaluators)
     old, new = (program(activations, *call.arrays) for program in programs)
-    is_low_precision = any(located.site.dtype.itemsize < 4 for located in sites)
+    has_low_precision_site = any(located.site.dtype.itemsize < 4 for located in sites)
     largest_difference = 0.0
     for index, (expected, actual) in enumerate(zip(old, new, strict=True)):
         if not (_is_concrete(actual) and jnp.issubdtype(jnp.result_type(actual), jnp.floating)):
             continue
-        is_coarse = is_low_precision or jnp.result_type(actual).itemsize < 4
+        is_low_precision = has_low_precision_site or jnp.result_type(actual).itemsize < 4
         expected, actual = (
             jnp.nan_to_num(jnp.float32(x), posinf=0, neginf=0) for x in (expected, actual)
         )
         difference = float(jnp.abs(actual - expected).max(initial=0))
-        tolerance = _LOW_PRECISION_TOLERANCE if is_coarse else _FLOAT32_TOLERANCE
+        tolerance = _LOW_PRECISION_TOLERANCE if is_low_precision else _FLOAT32_TOLERANCE
         if check and difference > tolerance * float(jnp.abs(expected).max(initial=1e-3)):
             raise ValueError(
                 f"Replacing the activations changed output {index} of the example by "

@@ -82,7 +82,9 @@ def find_candidates(graph: Graph) -> list[Candidate]:
         if any(results) and "transpose" not in node.list_transforms():
             matches += filter(None, results)
     known = _drop_scaled_copies([c for c in matches if c.kind in (Kind.RECTIFIER, Kind.GATE)])
-    maximal = list(_select_disjoint(sorted(known, key=lambda c: (_is_exposed(c), -len(c.nodes)))))
+    maximal = list(
+        _select_disjoint(sorted(known, key=lambda c: (_has_used_intermediate(c), -len(c.nodes))))
+    )
     known_nodes = {node for candidate in maximal for node in candidate.nodes}
     unknown = [
         c
@@ -92,12 +94,16 @@ def find_candidates(graph: Graph) -> list[Candidate]:
         and _is_complete(c, dominators)
     ]
     # Reading the sigmoid inside SiLU does not hide the SiLU, which outranks it below.
-    exposed = [c for c in known if c.kind is Kind.RECTIFIER and _is_exposed(c)]
+    with_used_intermediates = [
+        c for c in known if c.kind is Kind.RECTIFIER and _has_used_intermediate(c)
+    ]
 
     def get_priority(c: Candidate) -> tuple[bool, bool, Kind, int]:
-        return c.kind >= Kind.GATE, _is_exposed(c), c.kind, -len(c.nodes)
+        return c.kind >= Kind.GATE, _has_used_intermediate(c), c.kind, -len(c.nodes)
 
-    selected = _select_disjoint(sorted([*maximal, *exposed, *unknown], key=get_priority))
+    selected = _select_disjoint(
+        sorted([*maximal, *with_used_intermediates, *unknown], key=get_priority)
+    )
     return sorted(selected, key=lambda candidate: candidate.nodes[-1].index)
 
 
@@ -210,7 +216,7 @@ def _is_complete(candidate: Candidate, dominators: _Dominators) -> bool:
     )
 
 
-def _is_exposed(candidate: Candidate) -> bool:
+def _has_used_intermediate(candidate: Candidate) -> bool:
     """Whether its inner values have other uses, such as logging. Those keep the old values."""
     if candidate.factors:
         return True

@@ -5,9 +5,10 @@ It need not be the last: `vmap` over `weight @ x` puts the batch there.
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from jaxacts import _jax_compat
 from jaxacts._recognition.graph import Node, Value
 from jaxacts.rewrite import dataflow
 from jaxacts.rewrite.candidates import Candidate
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from jaxacts.rewrite.sites import LocatedSite
 
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
+# Enough for a layer and the resizing of three axes.
+_MAX_CONSECUTIVE_LAYERS = 4
 
 
 class _Layout(NamedTuple):
@@ -62,36 +65,123 @@ def are_axes_consistent(candidate: Candidate) -> bool:
     return len(_list_possible_axes(candidate)) == 1
 
 
+def count_channels(candidate: Candidate) -> int | None:
+    """Returns None if the adjacent layers do not determine the channel axis."""
+    shape, axes = candidate.x.aval.shape, _list_possible_axes(candidate)
+    return shape[axes[0]] if shape and len(axes) == 1 else None
+
+
+def mixes_channels(layer: Node) -> bool:
+    """False for a depthwise convolution, and for a product that keeps its input's channel axis."""
+    if layer.name == "conv_general_dilated":
+        input_channel_axis = layer.params["dimension_numbers"].rhs_spec[1]
+        return bool(layer.inputs[1].aval.shape[input_channel_axis] > 1)
+    side = dataflow.find_weight_operand(layer)[0]
+    if layer.name != "dot_general" or side is None:
+        return True
+    features, contracted = layer.inputs[1 - side], layer.params["dimension_numbers"][0][1 - side]
+    rank = len(features.aval.shape)
+    if rank <= 2 and rank - 1 in contracted:
+        return True
+    axis = find_output_axis(features, ())
+    return axis is None or rank + axis in contracted
+
+
 def find_output_axis(value: Value, boundary: Collection[Value]) -> int | None:
     """Returns the axis that the layer before `value` produces, without passing `boundary`."""
-    return _find_output_axis(value, boundary)[0]
+    found = _find_previous_layer(value, _create_layout(value), boundary.__contains__)
+    return _get_output_axis(*found) if found else None
 
 
 def _list_possible_axes(candidate: Candidate) -> list[int]:
-    produced, is_certain = _find_output_axis(candidate.x, ())
-    consumed = None if produced and is_certain else _find_input_axis(candidate.y)
-    axes = [axis for axis in dict.fromkeys((produced, consumed)) if axis]
+    layers = _list_output_axes(candidate.x)
+    # In `adjacency @ (x @ weights)`, the operator on the left does not produce the channels.
+    right_layers = {axis: node for axis, node in layers.items() if not _is_left_operator(node)}
+    produced = list(right_layers or layers)
+    if len(right_layers) == 1:
+        (layer,) = right_layers.values()
+        # Weights on the left can be the data, if another network generates the right operand.
+        if _get_weight_side(layer) != 0 and _get_feature_index(layer)[1]:
+            return produced
+    consumed = _find_input_axis(candidate.y)
+    if consumed in produced:
+        return [consumed]
+    axes = sorted((axis for axis in (*produced, consumed) if axis), reverse=True)
     return axes or [-1 - axis for axis in range(max(len(candidate.x.aval.shape), 1))]
 
 
-def _find_output_axis(x: Value, boundary: Collection[Value]) -> tuple[int | None, bool]:
-    """Returns the feature axis of a preceding layer, and whether its weights are certain."""
-    stack, visited = [(x, _create_layout(x))], set()
+def _list_output_axes(x: Value) -> dict[int, Node]:
+    """Returns the axes of `x` that the layers since the previous activation produce.
+
+    There are several after an operator on another axis, such as a resize.
+    """
+    layers: dict[int, Node] = {}
+    found = _find_previous_layer(x, _create_layout(x), lambda _: False)
+    for _ in range(_MAX_CONSECUTIVE_LAYERS):
+        if not found:
+            break
+        layer, layout = found
+        if axis := _get_output_axis(layer, layout):
+            layers.setdefault(axis, layer)
+        if not layers or layer.name != "dot_general" or (side := _get_weight_side(layer)) is None:
+            break
+        features = layer.inputs[1 - side]
+        layout = _follow_product(layer, layout, 1 - side)
+        found = _find_previous_layer(features, layout, _is_activation_output)
+    return layers
+
+
+def _is_activation_output(value: Value) -> bool:
+    return bool(value.flags & dataflow.ACTIVATION_OUTPUT)
+
+
+def _is_left_operator(layer: Node) -> bool:
+    """`einsum` reorders its operands, so their order says nothing."""
+    return _get_weight_side(layer) == 0 and not any(
+        _jax_compat.is_in_einsum(node.equation) for node in layer.iterate_ancestors()
+    )
+
+
+def _get_weight_side(layer: Node) -> int | None:
+    return dataflow.find_weight_operand(layer)[0] if layer.name == "dot_general" else 1
+
+
+def _get_output_axis(layer: Node, layout: _Layout) -> int | None:
+    index = _get_feature_index(layer)[0]
+    return None if index is None else layout.resolve_axes(layer.outputs[0])[index]
+
+
+def _follow_product(product: Node, layout: _Layout, side: int) -> _Layout:
+    """Returns the layout of an operand. The output has the batch axes, then each one's others."""
+    contracted, batch = product.params["dimension_numbers"]
+    shape, axes = product.inputs[side].aval.shape, layout.resolve_axes(product.outputs[0])
+    others = [i for i in range(len(shape)) if i not in (*contracted[side], *batch[side])]
+    start = len(axes) - len(others) if side else len(batch[side])
+    by_index = dict(zip(batch[side], axes, strict=False))
+    by_index.update(zip(others, axes[start:], strict=False))
+    return _Layout(shape, tuple(map(by_index.get, range(len(shape)))))
+
+
+def _find_previous_layer(
+    x: Value, layout: _Layout, is_boundary: Callable[[Value], bool]
+) -> tuple[Node, _Layout] | None:
+    """Returns a layer before `x`, and the layout of its output."""
+    stack, visited = [(x, layout)], set()
     while stack:
         value, layout = stack.pop()
-        if value in visited or value in boundary or not value.flags & dataflow.AFTER_LAYER:
+        if value in visited or is_boundary(value) or not value.flags & dataflow.AFTER_LAYER:
             continue
         visited.add(value)
         if value.origins or (node := value.producer) is None:
             stack += _iterate_linked(value, layout, value.origins)
         elif node.name in dataflow.LINEAR_LAYERS or dataflow.is_embedding(node):
-            index, is_certain = _get_feature_index(node)
-            return None if index is None else layout.resolve_axes(value)[index], is_certain
+            return node, layout
         else:
-            for operand in node.inputs[::-1]:
+            # A branch has a layer nearer than its skip connection, which has more readers.
+            for operand in sorted(node.inputs, key=lambda operand: len(operand.readers))[::-1]:
                 if new_layout := _follow_node(node, layout, value, operand):
                     stack.append((operand, new_layout))
-    return None, False
+    return None
 
 
 def _get_feature_index(layer: Node) -> tuple[int | None, bool]:

@@ -9,7 +9,6 @@ import numpy as np
 from jaxacts._recognition.expression import Expression
 from jaxacts.rewrite.sites import ActivationSite, LayerKey, LocatedSite
 from jaxacts.rewrite.tracing import TracedCall
-from jaxacts.rewrite.weights import are_same_weights
 
 
 class _Layer(NamedTuple):
@@ -31,6 +30,7 @@ class ExampleLayers:
         self._group_sizes = collections.Counter(located.group for located in sites)
         self._replaced_names = frozenset(replaced_names)
         self._static_leaves = traced.static_leaves
+        self._array_paths = list(traced.paths.values())
 
     def match_sites(
         self, traced: TracedCall, sites: Sequence[LocatedSite]
@@ -41,21 +41,21 @@ class ExampleLayers:
         """
         matches = {self._names[s.key]: s for s in sites if s.key.weights and s.key in self._names}
         group_sizes = collections.Counter(located.group for located in sites)
-        unknown = []
+        is_same_call, unknown = self._is_same_call(traced), []
         for located in sites:
             name, group = located.site.name, located.group
             if located.key.weights and located.key in self._names:
                 continue
-            is_free = name in self._layers and name not in matches
+            is_unmatched = name in self._layers and name not in matches
             has_same_index = group_sizes[group] == self._group_sizes[group]
-            if is_free and has_same_index and self._has_same_weights(traced, located):
+            if is_unmatched and has_same_index and self._is_same_layer(located, is_same_call):
                 matches[name] = located
             elif self._is_further_call(located):
                 raise ValueError(
                     f"With these arguments {name} is a further call of a replaced layer, and has "
                     "no activation. Pass share_calls=True, or the example's number of steps."
                 )
-            elif is_free and name in self._replaced_names:
+            elif is_unmatched and name in self._replaced_names:
                 raise ValueError(
                     f"With these arguments {name} is not the example's layer: "
                     + (
@@ -78,12 +78,22 @@ class ExampleLayers:
         first_call = self._names.get(located.key._replace(call_index=0))
         return bool(located.key.weights) and first_call in self._replaced_names
 
-    def _has_same_weights(self, traced: TracedCall, located: LocatedSite) -> bool:
-        """With the example's static arguments, other closed-over weights are an update."""
+    def _is_same_call(self, traced: TracedCall) -> bool:
+        """Whether the arguments have the example's structure and static values."""
         actual, expected = traced.static_leaves, self._static_leaves
-        is_same_call = len(actual) == len(expected) and all(map(_is_same_leaf, actual, expected))
-        weights = located.key.weights, self._layers[located.site.name].key.weights
-        return are_same_weights(*weights, compare_constants=not is_same_call)
+        return (
+            list(traced.paths.values()) == self._array_paths
+            and actual.keys() == expected.keys()
+            and all(_is_same_leaf(actual[path], expected[path]) for path in actual)
+        )
+
+    def _is_same_layer(self, located: LocatedSite, is_same_call: bool) -> bool:
+        """In the example's call, other closed-over weights are an update."""
+        key, example_key = located.key, self._layers[located.site.name].key
+        actual, expected = key.weights, example_key.weights
+        if key.line != example_key.line and len(actual.arrays) != len(expected.arrays):
+            return False
+        return actual.is_compatible(expected, compare_constants=not is_same_call)
 
 
 def _is_same_leaf(first: Any, second: Any) -> bool:

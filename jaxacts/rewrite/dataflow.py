@@ -21,8 +21,8 @@ LAYOUT_PRIMITIVES = (
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type", "copy"),
     *("sharding_constraint", "reshard", "pvary", "name"),
 )
-# Kernels whose code is not in the jaxpr. They usually implement a layer.
-_OPAQUE_LAYERS = ("ffi_call", "pure_callback", "call_exported", "bcoo_dot_general")
+# Transforms, and kernels whose code is not in the jaxpr. They usually implement a layer.
+_OPAQUE_LAYERS = ("fft", "ffi_call", "pure_callback", "call_exported", "bcoo_dot_general")
 _STATISTICS = frozenset(("sqrt", "rsqrt", "pow", "eq", "ne", "gt", "ge", "lt", "le"))
 
 # The bits of `Value.flags`.
@@ -31,6 +31,7 @@ FROM_FLOAT_ARRAY = 2
 AFTER_LAYER = 4  # It depends on a linear layer or an embedding.
 FEATURES = 8  # It is the output of a layer or a function of one, and not a norm or a mask.
 BEFORE_LAYER = 16  # It reaches a linear layer, and not only through a norm or a mask.
+ACTIVATION_OUTPUT = 32  # It is set when the sites are located.
 LAYER_OUTPUT = AFTER_LAYER | FEATURES
 
 
@@ -54,6 +55,10 @@ def analyze_dataflow(graph: Graph) -> set[Node]:
 
 def is_embedding(node: Node) -> bool:
     """Whether `node` looks up rows of a stored matrix at indices that come from the data."""
+    return _is_lookup(node) and len(node.inputs[0].aval.shape) == 2
+
+
+def _is_lookup(node: Node) -> bool:
     if node.name == "gather":
         if node.params["dimension_numbers"].start_index_map != (0,):
             return False
@@ -61,7 +66,7 @@ def is_embedding(node: Node) -> bool:
         return False
     table = node.inputs[0]
     is_stored = table.flags & (FROM_FLOAT_ARRAY | FEATURES) == FROM_FLOAT_ARRAY
-    return is_stored and len(table.aval.shape) == 2 and bool(node.inputs[1].flags & FROM_ARRAY)
+    return is_stored and len(table.aval.shape) >= 2 and bool(node.inputs[1].flags & FROM_ARRAY)
 
 
 def walk_values(
@@ -90,7 +95,7 @@ def _propagate_forward(graph: Graph) -> None:
         if node.bodies:
             _propagate_into_bodies(node)
             continue
-        flags = _apply_primitive(node, flags)
+        flags = _compute_output_flags(node, flags)
         for value in node.outputs:
             value.flags = flags
         if node.name in ("swap", "addupdate"):  # They write to a reference.
@@ -98,15 +103,15 @@ def _propagate_forward(graph: Graph) -> None:
                 reference.flags |= flags
 
 
-def _apply_primitive(node: Node, flags: int) -> int:
+def _compute_output_flags(node: Node, flags: int) -> int:
     """Returns the flags of the outputs, given the union of those of the inputs."""
     name = node.name
     if name in LINEAR_LAYERS or name in _OPAQUE_LAYERS:
         return flags | LAYER_OUTPUT if flags & FROM_ARRAY else flags
     if name == "mul":
         return flags | FEATURES if not flags & LAYER_OUTPUT and _is_scale_layer(node) else flags
-    if is_embedding(node):
-        return flags | LAYER_OUTPUT
+    if _is_lookup(node):  # The rows of a table with more axes can also be a layer's weights.
+        return flags | (LAYER_OUTPUT if is_embedding(node) else FEATURES * (name == "gather"))
     if (operands := _get_feature_operands(node)) is not node.inputs:
         return flags & ~FEATURES | sum(value.flags & FEATURES for value in operands)
     return flags
@@ -162,7 +167,7 @@ def _propagate_backward(graph: Graph, are_outputs_before_layer: bool) -> None:
     for node in reversed(graph.leaves):
         is_before_layer = False
         for value in node.outputs:
-            is_before_layer = is_before_layer or value.flags >= BEFORE_LAYER
+            is_before_layer = is_before_layer or bool(value.flags & BEFORE_LAYER)
         has_layer = node.name in LINEAR_LAYERS
         if node.bodies:
             has_layer = any(inner.name in LINEAR_LAYERS for inner in iterate_nested(node))
@@ -238,7 +243,7 @@ def find_weight_operand(layer: Node) -> tuple[int | None, bool]:
         bool(value.flags & AFTER_LAYER) + (value.flags & LAYER_OUTPUT == LAYER_OUTPUT)
         for value in layer.inputs
     )
-    if lhs != rhs:
+    if lhs != rhs and (lhs, rhs) != (0, 1):
         return int(lhs > rhs), True
     if lhs == 2:
         return None, False

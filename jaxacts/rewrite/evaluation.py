@@ -33,7 +33,10 @@ class Evaluator:
         self._stacked_names: dict[Node, list[str]] = {}
         for name, call in ((key, call) for key in calls for call in calls[key]):
             x, y, factors = call.candidate.x, call.candidate.y, call.candidate.factors
-            self._replacements[call.candidate.nodes[-1]] = name, partial(_apply, x, factors, y)
+            self._replacements[call.candidate.nodes[-1]] = (
+                name,
+                partial(_apply_activation, x, factors, y),
+            )
             for tangent, result, nodes in call.derivatives:
                 self._replacements[nodes[-1]] = name, partial(_differentiate, x, tangent, result)
             for scan in call.layer_scans:
@@ -131,7 +134,9 @@ def _read_values(env: _Environment, values: Sequence[Value]) -> list[Any]:
     return [env.get(value, value.data) for value in values]
 
 
-def _apply(x: Value, factors: Sequence[Value], y: Value, activation: Any, env: _Environment) -> Any:
+def _apply_activation(
+    x: Value, factors: Sequence[Value], y: Value, activation: Any, env: _Environment
+) -> Any:
     array, *multipliers = _read_values(env, [x, *factors])
     result = _call_activation(activation, y.aval.dtype, array)
     for multiplier in multipliers:

@@ -15,7 +15,8 @@ _LOSS_PRIMITIVES = ("sub", "neg", "abs", "reduce_sum", "reduce_max", "reduce_min
 # Dropout, pooling, a normalization, a gate or a skip connection before the next layer.
 _CONNECTING_PRIMITIVES = (
     *LAYOUT_PRIMITIVES,
-    *("add", "sub", "mul", "select_n", "concatenate", "slice", "pad", "reduce_window_max"),
+    *("add", "sub", "mul", "select_n", "concatenate", "slice", "pad", "gather", "scatter-add"),
+    *("reduce_sum", "reduce_max", "reduce_window_sum", "reduce_window_max", "scatter-max"),
 )
 
 
@@ -46,7 +47,20 @@ def find_role(candidate: Candidate) -> Role | None:
             return Role.LOSS  # The margin of a hinge loss.
     if not is_before_layer and (kind is Kind.CUSTOM or _is_loss(candidate)):
         return Role.LOSS
-    return Role.ACTIVATION if x.flags & dataflow.FEATURES else Role.CLAMP
+    is_activation = x.flags & dataflow.FEATURES or _is_hidden_unit(candidate)
+    return Role.ACTIVATION if is_activation else Role.CLAMP
+
+
+def _is_hidden_unit(candidate: Candidate) -> bool:
+    """Whether it follows a layer or a bias, and a layer applies its weights to the result."""
+    x, y, node = candidate.x, candidate.y, _find_producer(candidate.x)
+    terms = node.inputs if node and node.name == "add" else []
+    has_bias = sum(bool(term.flags & dataflow.FROM_FLOAT_ARRAY) for term in terms) == 2
+    return bool(has_bias or x.flags & dataflow.AFTER_LAYER) and any(
+        reader.name in LINEAR_LAYERS
+        and dataflow.find_weight_operand(reader)[0] == 1 - reader.inputs.index(y)
+        for reader in y.readers
+    )
 
 
 def _find_producer(value: Value) -> Node | None:

@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxacts._recognition.expression import Expression
 from jaxacts._recognition.graph import Graph, Node
-from jaxacts.rewrite import obstacles
+from jaxacts.rewrite import channels, obstacles
 from jaxacts.rewrite.candidates import Candidate, Kind, find_candidates
-from jaxacts.rewrite.dataflow import analyze_dataflow
+from jaxacts.rewrite.dataflow import ACTIVATION_OUTPUT, analyze_dataflow
 from jaxacts.rewrite.derivatives import Derivative, pair_with_derivatives
 from jaxacts.rewrite.roles import Role, find_role
 from jaxacts.rewrite.sources import Sources, find_defining_line, is_in_jaxacts
@@ -47,6 +47,10 @@ class ActivationSite:
     is_gate: bool = False
     call_count: int = 1
 
+    def format_source(self) -> str:
+        """Returns `source` without its directory."""
+        return self.source.rpartition("/")[2]
+
     def format_input(self) -> str:
         """Returns its stack shape, dtype and shape, as in `12 × float32[8,64]`."""
         layers = "".join(f"{length} × " for length in self.stack_shape)
@@ -76,6 +80,8 @@ class LayerKey(NamedTuple):
     # Among the calls after one evaluation of the layer, such as the gates of an LSTM. Among all
     # the calls if they have no weights, or must not share an activation.
     call_index: int = 0
+    # Only if the calls with these weights differ in it.
+    channel_count: int | None = None
 
 
 class LocatedSite(NamedTuple):
@@ -91,12 +97,16 @@ class LocatedSite(NamedTuple):
     @property
     def group(self) -> str:
         """The name without its index."""
-        return self.site.name.rpartition("_")[0]
+        return remove_index(self.site.name)
 
     def find_obstacle(self) -> str | None:
         """Returns why it cannot be replaced. Replacing only some calls would split the layer."""
         causes = (obstacles.find_obstacle(c.candidate, bool(c.derivatives)) for c in self.calls)
         return next(filter(None, causes), None)
+
+
+def remove_index(site_name: str) -> str:
+    return site_name.rpartition("_")[0]
 
 
 @pause_garbage_collection()
@@ -105,7 +115,7 @@ def locate_sites(
 ) -> list[LocatedSite]:
     """Returns the activations, gates, clamps and losses of a trace, in program order."""
     calls, sources = _list_calls(traced.graph, stack_scans), Sources()
-    finder = WeightFinder(traced.paths, {call.candidate.y for call in calls}, sources)
+    finder = WeightFinder(traced.paths, [call.candidate for call in calls], sources)
     layers: dict[LayerKey, list[Call]] = {}
     call_counts: collections.Counter[Hashable] = collections.Counter()
     for call in calls:
@@ -120,6 +130,7 @@ def locate_sites(
         counter_key = key, evaluation if share_calls and weights else None
         layers.setdefault(key._replace(call_index=call_counts[counter_key]), []).append(call)
         call_counts[counter_key] += 1
+    layers = dict(item for key in layers for item in _split_by_channel_count(key, layers[key]))
 
     # Names are stored keys. A clamp or a gate has an index in every role, and any other loss last.
     sites, indices = {}, collections.Counter[str]()
@@ -143,6 +154,17 @@ def locate_sites(
     return [sites[key] for key in layers]
 
 
+def _split_by_channel_count(key: LayerKey, calls: list[Call]) -> list[tuple[LayerKey, list[Call]]]:
+    if len({call.candidate.x.aval.shape for call in calls}) == 1:
+        return [(key, calls)]
+    groups: dict[int | None, list[Call]] = {}
+    for call in calls:
+        groups.setdefault(channels.count_channels(call.candidate), []).append(call)
+    if len(groups.keys() - {None}) < 2:
+        return [(key, calls)]
+    return [(key._replace(channel_count=count), group) for count, group in groups.items()]
+
+
 def _list_calls(graph: Graph, stack_scans: bool | None) -> list[Call]:
     layer_scans, calls = analyze_dataflow(graph), []
     candidates = [c for c in _iterate_candidates(graph) if not is_in_jaxacts(c.nodes[-1])]
@@ -154,6 +176,7 @@ def _list_calls(graph: Graph, stack_scans: bool | None) -> list[Call]:
                 if node.name == "scan"
                 and (node in layer_scans if stack_scans is None else stack_scans)
             ]
+            candidate.y.flags |= ACTIVATION_OUTPUT
             calls.append(Call(candidate, role, scans[::-1], derivatives))
     return calls
 

@@ -82,7 +82,9 @@ def is_in_jaxacts(node: Node) -> bool:
     """Whether `node` is part of a jaxacts activation, such as the ReLU inside BReLU."""
     layers = {scope for scope in _list_scopes(node) if scope.startswith(_JAXACTS_SCOPE)}
     calls = (ancestor for ancestor in node.iterate_ancestors() if ancestor.name == "jit")
-    files = (_jax_compat.get_definition_file(call.params["jaxpr"]) for call in calls)
+    files = (
+        _jax_compat.get_definition_file(_jax_compat.get_jit_jaxpr(call.params)) for call in calls
+    )
     directory = f"{_PACKAGE_DIRECTORY}/_activations"
     return bool(layers - {"jaxacts.Elementwise"}) or any(f.startswith(directory) for f in files)
 

@@ -24,14 +24,14 @@ class TracedCall:
     Attributes:
         arrays: The values of the graph's inputs.
         paths: The path of each input among the arguments.
-        static_leaves: The other leaves of the arguments.
+        static_leaves: The other leaves of the arguments, by their paths.
         finish: Maps the graph's outputs to the call's result, and writes back updated state.
     """
 
     graph: Graph
     arrays: list[Any]
     paths: Mapping[Value, KeyPath]
-    static_leaves: list[Any]
+    static_leaves: Mapping[KeyPath, Any]
     has_side_effects: bool
     finish: Callable[[Sequence[Any]], Any]
 
@@ -68,7 +68,7 @@ def trace_call(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace
         graph,
         arrays,
         dict(zip(graph.inputs, paths, strict=True)),
-        [leaf for _, leaf in leaves if not isinstance(leaf, _ARRAY_TYPES)],
+        {path: leaf for path, leaf in leaves if not isinstance(leaf, _ARRAY_TYPES)},
         _jax_compat.has_side_effects(jaxpr),
         finish,
     )

@@ -15,6 +15,7 @@ from tests.rewrite.models import LAYERS, W, X, apply_block, assert_close, pertur
 
 KEY = jax.random.key(0)
 A, B, C = LAYERS
+BLUR = np.float32([[[0.25, 0.5, 0.25]]])
 SEQUENCE = np.stack([X, -X, 2 * X, X**2])
 
 
@@ -72,7 +73,51 @@ def condition_layer(x, w, shared):
     return jax.nn.relu(x @ w + x @ shared)
 
 
+def blur(x):
+    channel_count = x.shape[1]
+    kernel = jnp.tile(BLUR, (channel_count, 1, 1))
+    return jax.lax.conv_general_dilated(x, kernel, (1,), "SAME", feature_group_count=channel_count)
+
+
+def apply_operator(operator, x, layers):
+    for w in layers:
+        x = jax.nn.relu(operator(x @ w))
+    return x
+
+
+def pass_messages(adjacency, x, layers):
+    for w in layers:
+        x = jax.nn.relu(adjacency @ jax.nn.gelu(x @ w))
+    return x
+
+
+def apply_residual_block(x, a, b):
+    return x + apply_layer(jax.nn.standardize(x), a) @ b
+
+
+OPERATORS = {
+    "blur": lambda h: blur(h[None])[0],
+    "unsharp mask": lambda h: h + blur(h[None])[0],
+    "two hops": lambda h: W @ (W @ h),
+    "basis": lambda h: h @ W,
+    "conditioning": lambda h: jax.nn.standardize(h) + jnp.asarray(X[:1]) @ W,
+}
+
 CASES = {
+    **{
+        f"shared {name}": ([1] * 3, functools.partial(apply_operator, operator), W, [A, B, C])
+        for name, operator in OPERATORS.items()
+    },
+    "message passing": ([1] * 6, pass_messages, W, A, [A, B, C]),
+    "tied weights": ([1, 1], lambda x, w: apply_layer(apply_layer(x, w), w.T), X, W),
+    "channel counts": ([1, 1], lambda x, w: [apply_layer(x, w[:, :n]) for n in (2, 4)], X, W),
+    "repeated residual block": (
+        [3],
+        lambda x, a, b, c: functools.reduce(
+            lambda h, _: apply_residual_block(h, a, b), "123", x @ c
+        ),
+        *(X, A, B, C),
+    ),
     "two inputs": ([2], lambda x, y, w: apply_layer(x, w) - apply_layer(y, w), X, X, W),
     "two heads": ([1, 1], lambda x, a, b: apply_layer(x, a) - apply_layer(x, b), X, A, B),
     "vectors": ([2], lambda x, y, a, b: [apply_columns(v, a, b) for v in (x, y)], *X[:2], A, B),
@@ -210,6 +255,92 @@ def test_other_head_is_rejected_unless_the_example_calls_it(is_argument):
     activations = perturb(activations)
     expected = apply_block(X, B, activations["apply_block/relu_1"])
     assert_close(new_fn(activations, X, "b", *args)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("example", "other"),
+    [((X, None), (None, X)), (({"a": X},), ({"b": X},))],
+    ids=["None", "dictionary"],
+)
+def test_closed_over_head_is_rejected_if_the_argument_structure_selects_it(example, other):
+    def encode(*inputs):
+        ((path, x),) = jax.tree.leaves_with_path(inputs)
+        return apply_layer(x, A if jax.tree_util.keystr(path) in ("[0]", "[0]['a']") else B)
+
+    new_fn, activations = replace_prelu(encode, *example)
+    with pytest.raises(ValueError, match="it has other weights"):
+        new_fn(activations, *other)
+
+
+def test_other_head_is_rejected_if_it_shares_a_term():
+    def apply_head(x, heads, shared, index):
+        return condition_layer(x, heads[index], shared)
+
+    new_fn, activations = replace_prelu(apply_head, X, [A, B], C, 0)
+    with pytest.raises(ValueError, match="it has other weights"):
+        new_fn(activations, X, [A, B], C, 1)
+
+
+OPTIONAL_TERMS = {
+    "weight noise": lambda x, a, b, is_on: x @ (a + b * jax.random.normal(KEY) if is_on else a),
+    "condition": lambda x, a, b, is_on: x @ a + x @ b if is_on else x @ a,
+    "adapter": lambda x, a, b, is_on: (h := x @ a) + h @ b if is_on else x @ a,
+}
+
+
+@pytest.mark.parametrize("name", OPTIONAL_TERMS)
+@pytest.mark.parametrize("is_on", [True, False])
+def test_mode_can_add_or_drop_weights(name, is_on):
+    def apply_model(x, a, b, is_on, activation=jax.nn.relu):
+        return activation(OPTIONAL_TERMS[name](x, a, b, is_on))
+
+    new_fn, activations = replace_prelu(apply_model, X, A, B, is_on)
+    (activation,) = (activations := perturb(activations)).values()
+    expected = apply_model(X, A, B, not is_on, activation)
+    assert_close(new_fn(activations, X, A, B, not is_on), expected)
+
+
+def test_slice_of_weights_can_depend_on_the_sequence_length():
+    def mix_tokens(x, w, activation=jax.nn.relu):
+        return activation(x @ w[: x.shape[1], : x.shape[1]])
+
+    new_fn, activations = replace_prelu(mix_tokens, X, W)
+    (activation,) = (activations := perturb(activations)).values()
+    assert_close(new_fn(activations, X[:, :4], W), mix_tokens(X[:, :4], W, activation))
+
+
+def resize_layer(x, w):
+    return jax.nn.relu(jax.image.resize(x @ w, (2, 5, 7, 6), "linear")) @ w
+
+
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [
+        (convolve_graph, (X @ X.T, X, [A, B])),
+        (lambda g, x, w: apply_layer(g @ apply_layer(g @ x, w[0]), w[1]), (X @ X.T, X, [A, B])),
+        (resize_layer, (np.ones((2, 3, 3, 6), np.float32), W)),
+        (lambda x, w: apply_layer(x, w / (w[0] @ w[1])), (X, W)),
+    ],
+    ids=["graph after weights", "graph before weights", "resize", "spectral normalization"],
+)
+def test_channel_axis_is_that_of_the_weights(fn, args):
+    _, activations = replace_prelu(fn, *args, per_channel=True)
+    assert {leaf.shape for leaf in jax.tree.leaves(activations)} == {(6, 1)}
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w: jax.nn.relu(
+            jnp.einsum("dv,vw->dw", jnp.einsum("vc,cd->dv", jnp.tanh(x @ w), w), B)
+        ),
+        lambda x, w: apply_block(x, (x.ravel() @ jnp.tile(w, (6, 6))).reshape(6, 6)),
+    ],
+    ids=["two axes", "generated weights"],
+)
+def test_ambiguous_channel_axis_is_rejected(fn):
+    with pytest.raises(ValueError, match="may be -1 or -2"):
+        replace_prelu(fn, A, W, per_channel=True)
 
 
 def test_closed_over_weights_can_be_updated_or_converted_on_each_call():

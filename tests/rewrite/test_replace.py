@@ -109,7 +109,7 @@ def loop_over_layers(x, layers):
 def test_scan_over_layers_has_stacked_parameters(fn):
     new_fn, activations = replace_activations(fn, X, LAYERS, per_channel=True)
     (stacked,) = (activations := perturb(activations)).values()
-    assert stacked.parameters["activation_slopes"].shape == (3, 6, 8)
+    assert stacked.parameters["activation_coefficients"].shape == (3, 6, 131)
     expected = X
     for index, w in enumerate(LAYERS):
         expected = apply_block(expected, w, jax.tree.map(lambda p, i=index: p[i], stacked))
@@ -192,7 +192,7 @@ def test_nnx_model_as_an_argument_trains_under_nnx_jit():
 def test_channel_axis_of_an_equinox_model_under_vmap():
     model = eqx.nn.MLP(6, 2, 5, 1, key=jax.random.key(0))
     new_fn, activations = replace_activations(
-        lambda m, x: jax.vmap(m)(x), model, X, per_channel=True
+        lambda m, x: jax.vmap(m)(x), model, X, activation="mrelu:like=original", per_channel=True
     )
     (activation,) = (activations := perturb(activations)).values()
     assert activation.parameters["activation_slopes"].shape == (5, 8)
@@ -220,7 +220,7 @@ def test_mismatched_activations_are_rejected():
     new_fn, activations = replace_activations(repeat_block, X, 1)
     with pytest.raises(ValueError, match=r"lacks the sites \['apply_block/relu_0'\]"):
         new_fn({"other": None}, X, 1)
-    with pytest.raises(ValueError, match=r"has shapes .*\(6, 8\).*expected .*\(8,\)"):
+    with pytest.raises(ValueError, match=r"has shapes .*\(6, 131\).*expected .*\(131,\)"):
         new_fn(replace_activations(repeat_block, X, 1, per_channel=True)[1], X, 1)
     with pytest.raises(ValueError, match="did not reach apply_block/relu_1"):
         new_fn(activations, X, 2)
@@ -272,7 +272,7 @@ def test_scan_over_time_with_a_matrix_state_shares_its_parameters():
 
     assert rewrite.find_activations(apply_linear_attention, X, W)[0].stack_shape == ()
     _, activations = replace_activations(apply_linear_attention, X, W, stack_scans=True)
-    assert [leaf.shape for leaf in jax.tree.leaves(activations)] == [(4, 8)]
+    assert [leaf.shape for leaf in jax.tree.leaves(activations)] == [(4, 51)]
 
 
 def test_channel_axis_follows_the_preceding_layer_or_is_ambiguous():

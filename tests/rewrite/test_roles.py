@@ -83,11 +83,27 @@ def test_step_size_controller_is_no_site(fn):
         lambda x, w, tokens: jax.nn.one_hot(tokens, 6) @ w,
         lambda x, w, tokens: jax.nn.standardize(x) * w[:1] + w[1:2],
         lambda x, w, tokens: x[0, 0] * w[0] + w[1],
+        lambda x, w, tokens: 0.5 * w[0] + w[1],
+        lambda x, w, tokens: w.reshape(6, 2, 3)[tokens].reshape(6, 6),
+        lambda x, w, tokens: jnp.fft.irfft(jnp.fft.rfft(x) ** 2),
+        lambda x, w, tokens: jnp.where(x @ w > 0, 1.0, -1.0) * w[:1],
+        lambda x, w, tokens: ((x @ w) ** 2).mean(0) ** 0.5 - w[0],
         lambda x, w, tokens: jax.lax.scan(lambda h, _: (h @ w, h), x, length=2)[1],
     ],
 )
 def test_activation_follows_any_kind_of_layer(layer):
     assert list_functions(lambda x, w, t: clamp(layer(x, w, t)) @ w, X, W, TOKENS) == ["relu"]
+
+
+@pytest.mark.parametrize("pool", [lambda h: h.mean(0), lambda h: jax.ops.segment_sum(h, TOKENS, 6)])
+def test_sine_before_pooling_is_a_site_on_request(pool):
+    assert list_functions(lambda x, w: pool(jnp.sin(x @ w)) @ w, A, W, where="*") == ["sin"]
+
+
+@pytest.mark.parametrize("function", [rewrite.find_activations, replace_prelu])
+def test_entry_of_where_that_matches_no_site_is_rejected(function):
+    with pytest.raises(ValueError, match=r"no activation for \['\*gelu\*'\] in where.*/relu_0"):
+        function(apply_block, X, W, where=["apply_block/relu_0", "*gelu*"])
 
 
 def test_clamp_keeps_its_index_is_listed_and_can_be_selected_by_name(capsys):
