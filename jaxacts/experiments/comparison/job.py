@@ -82,6 +82,8 @@ class Job:
                 from jaxacts.experiments.report import tables  # Matplotlib is slow to import.
 
                 tables.print_table(*tables.format_site_table(study), console)
+                if self.task.exclusions:
+                    console.print(self.task.exclusions)
             runner = Runner(
                 study, plans, self.directory, self.trainers, self.measure_extras, self.on_epoch
             )

@@ -39,6 +39,7 @@ class TrainingTask:
         reference: For a custom model, its trainer as written or with ``ReferenceActivation``.
         base: An unedited model, from which ``build_model`` derives the others.
         sites: The activations that are replaced in ``base``.
+        exclusions: A listing of those that stay unchanged.
     """
 
     build_model: Callable[[Activation], Any]
@@ -49,6 +50,7 @@ class TrainingTask:
     reference: Trainer | None = None
     base: ModelAdapter | None = None
     sites: Sequence[SiteRecord] = ()
+    exclusions: str = ""
 
     @classmethod
     def from_builtin_model(
@@ -87,14 +89,15 @@ class TrainingTask:
         if comparison.weight_decays and options.weight_decay is None:
             # Each run overrides it, but a custom optimizer may require a value.
             options = dataclasses.replace(options, weight_decay=comparison.weight_decays[0])
-        base, settings = None, dict[str, Any]()
+        base, settings, exclusions = None, dict[str, Any](), ""
         sites: Mapping[str, ActivationSite] = {}
         build_model: Callable[[Activation], Any]
         if not is_model_factory(model):
             reference = Trainer(model, dataset, options, **trainer_kwargs)
             base, x = reference.adapter, get_abstract_batch(dataset, get_trace_batch_size(dataset))
             build_model = functools.partial(RewrittenAdapter, base, x, where=where)
-            sites = build_model(Activation.parse("relu")).sites
+            rewritten = build_model(Activation.parse("relu"))
+            sites, exclusions = rewritten.sites, rewritten.exclusions
             settings |= {} if where is None else {"where": " ".join(sites)}
         elif where is not None:
             raise UserError("where selects the activations of an unedited model, not a factory's.")
@@ -111,7 +114,17 @@ class TrainingTask:
             settings, reference.auto_options, dataset, comparison, reference.task.metric, False
         )
         records = list(map(_create_site_record, sites.values()))
-        return cls(build_model, dataset, options, config, trainer_kwargs, reference, base, records)
+        return cls(
+            build_model,
+            dataset,
+            options,
+            config,
+            trainer_kwargs,
+            reference,
+            base,
+            records,
+            exclusions,
+        )
 
     def create_trainer(self, activation: Activation | None, split: SplitName) -> Trainer:
         """Returns a trainer that evaluates on ``split``, and has no other test data.
@@ -155,8 +168,7 @@ class TrainerCache:
 
 
 def _create_site_record(site: ActivationSite) -> SiteRecord:
-    source = site.source.rpartition("/")[2]
-    return SiteRecord(site.name, site.format_input(), site.call_count, source)
+    return SiteRecord(site.name, site.format_input(), site.call_count, site.format_source())
 
 
 def _build_from_factory(model: Callable[[Factory], nn.Module], activation: Activation) -> nn.Module:

@@ -57,7 +57,7 @@ class RewrittenAdapter(ModelAdapter):
             message = str(error).replace("fn has", f"{base.name} has", 1)
             raise UserError(message) from error
         self._initial = jax.device_get(self._initial)
-        self.sites = self._function.sites
+        self.sites, self.exclusions = self._function.sites, self._function.exclusions
 
     @property
     def name(self) -> str:
