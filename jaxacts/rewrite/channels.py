@@ -101,7 +101,8 @@ def _list_possible_axes(candidate: Candidate) -> list[int]:
     if len(right_layers) == 1:
         (layer,) = right_layers.values()
         # Weights on the left can be the data, if another network generates the right operand.
-        if _get_weight_side(layer) != 0 and _get_feature_index(layer)[1]:
+        is_right_operand = _get_weight_side(layer) != 0 and not _is_einsum(layer)
+        if is_right_operand and _get_feature_index(layer)[1]:
             return produced
     consumed = _find_input_axis(candidate.y)
     if consumed in produced:
@@ -136,10 +137,12 @@ def _is_activation_output(value: Value) -> bool:
 
 
 def _is_left_operator(layer: Node) -> bool:
-    """`einsum` reorders its operands, so their order says nothing."""
-    return _get_weight_side(layer) == 0 and not any(
-        _jax_compat.is_in_einsum(node.equation) for node in layer.iterate_ancestors()
-    )
+    return _get_weight_side(layer) == 0 and not _is_einsum(layer)
+
+
+def _is_einsum(layer: Node) -> bool:
+    """`einsum` reorders its operands, so their order does not identify the weights."""
+    return any(_jax_compat.is_in_einsum(node.equation) for node in layer.iterate_ancestors())
 
 
 def _get_weight_side(layer: Node) -> int | None:
@@ -177,8 +180,10 @@ def _find_previous_layer(
         elif node.name in dataflow.LINEAR_LAYERS or dataflow.is_embedding(node):
             return node, layout
         else:
-            # A branch has a layer nearer than its skip connection, which has more readers.
-            for operand in sorted(node.inputs, key=lambda operand: len(operand.readers))[::-1]:
+            operands = node.inputs
+            if node.name == "add":  # A branch has a nearer layer than its skip connection.
+                operands = sorted(operands, key=lambda operand: len(operand.readers))
+            for operand in operands[::-1]:
                 if new_layout := _follow_node(node, layout, value, operand):
                     stack.append((operand, new_layout))
     return None

@@ -276,3 +276,14 @@ def test_error_names_a_site_in_any_subprogram_with_the_remedy(call, activation):
     ):
         replace_prelu(fn, X[0], W)
     assert "selected" not in str(error.value)
+
+
+def test_exclusions_list_a_clamp_and_an_activation_with_parameters():
+    def apply_model(x, w, slopes):
+        h = apply_block(clamp(x), w)
+        return jnp.maximum(h, slopes * h) @ w
+
+    with pytest.warns(UserWarning, match="prelu_0"):
+        new_fn, _ = replace_prelu(apply_model, X, W, W[:1])
+    names = [line.split()[0] for line in new_fn.exclusions.splitlines() if line.startswith(" ")]
+    assert names == ["apply_model/prelu_0", "clamp/relu_0"]
