@@ -96,12 +96,14 @@ def sum_by_scatter(
     def compute_updates(arrays: Sequence[Array]) -> tuple[Array, Array]:
         position, *cotangents = arrays
         piece, t = _find_piece(position, count)
-        # These products vectorize along the new axis, unlike a concatenation or selects.
-        units = np.eye(degree + 1, dtype=t.dtype).reshape(degree + 1, *[1] * t.ndim, -1)
-        moments = _compute_moments(t, cotangents, degree)
-        return piece, reduce(
-            jnp.add, (m[..., None] * e for m, e in zip(moments, units, strict=True))
+        # Each derivative of the vector of powers of t is a polynomial with vector coefficients. It
+        # vectorizes along the new axis, unlike a concatenation or selects.
+        units = list(np.eye(degree + 1, dtype=t.dtype).reshape(degree + 1, *[1] * t.ndim, -1))
+        terms = (
+            v[..., None] * _evaluate_polynomial(_differentiate(units, order), t[..., None])
+            for order, v in enumerate(cotangents)
         )
+        return piece, reduce(jnp.add, terms)
 
     moments = implementation.scatter(compute_updates, arrays, count, axes, shard_count)
     columns, no_padding = intervals.get_columns(moments), [(0, 0)] * (moments.ndim - 2)
@@ -161,13 +163,3 @@ def _differentiate(monomials: list[Array], order: int) -> list[Array]:
 
 def _evaluate_polynomial(monomials: list[Array], t: Array) -> Array:
     return reduce(lambda total, value: total * t + value, reversed(monomials))
-
-
-def _compute_moments(t: Array, cotangents: Sequence[Array], degree: int) -> list[Array]:
-    """Returns the cotangent of each monomial's coefficient, given that of each derivative."""
-    return [
-        reduce(
-            jnp.add, (math.perm(k, m) * t ** (k - m) * v for m, v in enumerate(cotangents[: k + 1]))
-        )
-        for k in range(degree + 1)
-    ]

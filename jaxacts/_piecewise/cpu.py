@@ -38,7 +38,7 @@ _MERGED_ROW_COUNT = 64
 _MAX_STRIDED_CHANNEL_COUNT = 32  # above this, strips are faster than strided loads
 _STRIP_COUNT = 16  # a higher count needs less scratch memory, but exceeds the prefetch streams
 _MAX_STRIP_INTERVAL_COUNT = 24  # each strip unrolls every interval, which increases compile time
-_SCATTER_CHUNK_SIZE = 1 << 18
+_SCATTER_CHUNK_SIZE = 1 << 17
 
 
 def scale(
@@ -170,12 +170,14 @@ def prefers_indexing(length: int, size: int) -> bool:
 
 def gather(tables: Sequence[Array], indices: Array) -> list[Array]:
     """See `generic.gather`. Its loads do not vectorize, so they are kept free of other work."""
-    size = 1 << (tables[0].size - 1).bit_length()
-    padded = [jnp.pad(table.reshape(-1), (0, size - table.size)) for table in tables]
+    rows = jnp.stack([table.reshape(-1) for table in tables], -1)
+    row_count, width = (1 << (size - 1).bit_length() for size in rows.shape)
+    rows = jnp.pad(rows, [(0, row_count - len(rows)), (0, width - len(tables))])
     # Without the barriers, XLA would compute each entry and each index in the scalar loop. The mask
     # proves that an index is in bounds.
-    indices = lax.optimization_barrier(indices) & (size - 1)
-    return generic.gather(lax.optimization_barrier(padded), indices)
+    entries = lax.optimization_barrier(rows.reshape(-1))
+    offsets = (lax.optimization_barrier(indices) & (row_count - 1)) * width
+    return [intervals.gather_entries(entries, offsets + k) for k in range(len(tables))]
 
 
 def scatter(
