@@ -229,7 +229,7 @@ def format_table(rows: Sequence[tuple[LocatedSite, ActivationPytree, float]]) ->
             kind += f", per channel on axis {activation.axis}"
         size = sum(leaf.size for leaf in jax.tree.leaves(activation))
         numbers = f"{size:,}", f"{error:.2g}", str(site.call_count)
-        source = site.source.rpartition("/")[2]
+        source = site.format_source()
         lines.append((site.name, site.format_input(), kind, *numbers, source))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
