@@ -1,8 +1,7 @@
 """Activations as callable pytrees, which need no neural network library."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import jax
@@ -113,7 +112,7 @@ class StatefulActivationPytree(ActivationPytree):
 jax.tree_util.register_dataclass(
     StatefulActivationPytree,
     ["state", "parameters"],
-    [item.name for item in dataclasses.fields(ActivationPytree) if item.metadata == _STATIC],
+    [item.name for item in fields(ActivationPytree) if item.metadata == _STATIC],
 )
 
 
@@ -169,11 +168,11 @@ def build_activation(
     if scale_kwargs is not None:
         scale = InputScale(given.get("input_scale", 1.0), given.get("learn_scale", False))
         params = initialize_params(scale)
-    fields: dict[str, Any] = {"kind": entry.layer_name, "bipolar": bipolar, "scale": scale}
+    attributes: dict[str, Any] = {"kind": entry.layer_name, "bipolar": bipolar, "scale": scale}
     if issubclass(entry.definition_class, FixedDefinition):
         definition = entry.definition_class(*entry.args, **kwargs)
-        fields |= {"num_channels": num_channels, "axis": common["axis"]} if params else {}
-        return ActivationPytree(params, definition=definition, **fields)
+        attributes |= {"num_channels": num_channels, "axis": common["axis"]} if params else {}
+        return ActivationPytree(params, definition=definition, **attributes)
 
     parameterization = entry.definition_class(
         *entry.args, **{key: value for key, value in kwargs.items() if key not in common}
@@ -183,9 +182,9 @@ def build_activation(
     params |= initialize_params(
         parameterization, like=common["like"], slope_init=common["slope_init"]
     )
-    fields |= {key: common[key] for key in ("axis", "forward_mode")}
-    fields |= {"definition": parameterization}
-    fields |= {"num_channels": parameterization.get_row_count(num_channels)}
+    attributes |= {key: common[key] for key in ("axis", "forward_mode")}
+    attributes |= {"definition": parameterization}
+    attributes |= {"num_channels": parameterization.get_row_count(num_channels)}
     if state := _parameters.create_state(parameterization):
-        return StatefulActivationPytree(params, state=state, **fields)
-    return ActivationPytree(params, **fields)
+        return StatefulActivationPytree(params, state=state, **attributes)
+    return ActivationPytree(params, **attributes)

@@ -1,10 +1,10 @@
-"""The portable implementation, for any platform, mesh and symbolic shape. It never reshapes `x`.
+"""The portable implementation, for any platform, mesh and symbolic shape.
 
-An implementation is a module in `registration.IMPLEMENTATIONS` that defines or imports `scale`,
-`sum_by_interval`, `sum_terms`, `gather`, `scatter` and `prefers_indexing`. `x`, `u` and
-`v` have one shape, and their dtypes may be narrower than the tables' dtype, in which all arithmetic
-is done. `shard_count` is the number of devices over which XLA may partition them after lowering.
-`scale` and `sum_by_interval` are called only for short tables, and `gather` and `scatter` for long.
+An implementation is a module in `registration.IMPLEMENTATIONS` that defines or imports `scale` and
+`sum_by_interval`, for short tables; `gather` and `scatter`, for long ones; `prefers_indexing`; and
+`sum_terms`. `x`, `u` and `v` have one shape, and their dtypes may be narrower than the tables'
+dtype, in which all arithmetic is done. `shard_count` is the number of devices over which XLA may
+partition them after lowering.
 """
 
 import math
