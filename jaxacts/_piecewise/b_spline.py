@@ -117,8 +117,8 @@ def sum_by_scatter(
 
 
 def _clamp(position: Array, piece_count: int) -> Array:
-    # With selects, XLA would materialize their masks on a GPU.
-    return jnp.clip(position, 0, piece_count - 1)
+    # With selects, XLA would materialize their masks on a GPU. `jet` needs limits of full shape.
+    return jnp.clip(position, jnp.zeros_like(position), jnp.full_like(position, piece_count - 1))
 
 
 def _find_piece(position: Array, piece_count: int) -> tuple[Array, Array]:
