@@ -16,6 +16,7 @@ def test_quickstart_reaches_low_loss():
     assert run_example("quickstart.py")["loss"] < 0.02
 
 
+@pytest.mark.slow
 def test_bipolar_depth_reports_lower_mean_for_brelu(tmp_path, capsys):
     run_example("bipolar_depth.py")["main"](depth=2, epochs=1, seeds=1, out=tmp_path / "depth.png")
     plt.close("all")

@@ -21,6 +21,7 @@ def test_rational_does_not_overflow():
 
 
 @pytest.mark.parametrize("lengths", [(1, 0), (2, 3), (6, 4)])
+@pytest.mark.slow
 def test_higher_derivatives_of_rational_match_finite_differences(lengths):
     with jax.enable_x64():
         shapes = (5, 2), (2, lengths[0]), lengths[1]

@@ -133,6 +133,7 @@ def test_special_value_affects_only_the_sum_of_its_interval(function, axis):
 
 @parametrize_sum_functions
 @pytest.mark.parametrize(("shape", "axis"), [((4_000_037,), None), ((500_009, 8), 1)])
+@pytest.mark.slow
 def test_sums_over_millions_of_bfloat16_elements_are_accurate(function, shape, axis):
     if function is SUM_FUNCTIONS["gpu"] and axis is None and jax.default_backend() == "cpu":
         pytest.skip("A GPU adds a long row as a tree, and a CPU sequentially.")

@@ -113,6 +113,7 @@ def started_runs(monkeypatch):
     return started_runs
 
 
+@pytest.mark.slow
 def test_saved_run_matches_standalone_trainer(initial_study):
     model = MLP(Activation.parse("mrelu").factory)
     state, history = Trainer(model, DATASET, TrainingOptions(**TRAINING_OPTIONS)).fit(0, 0.03)

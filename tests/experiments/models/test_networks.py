@@ -113,6 +113,7 @@ def test_imagenet_stem_matches_pytorch():
 
 
 @pytest.mark.parametrize("network", [NIN, pytest.param(ResNet18, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_remat_preserves_random_numbers_and_gradients(network):
     x = np.random.default_rng(0).normal(size=(4, 8, 8, 3)).astype(np.float32)
     rngs = dict(

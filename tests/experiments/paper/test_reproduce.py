@@ -46,6 +46,7 @@ def test_published_margins_match_paper():
     assert margins == [1.69, 4.06, 0.37, 1.32]
 
 
+@pytest.mark.slow
 def test_reproduce_trains_and_renders_figures_1_and_2(data_directory, capsys):
     run_reproduce(data_directory, "figure1", "figure2")
     study = StudyDirectory(data_directory / "out/features").read()

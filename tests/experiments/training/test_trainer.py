@@ -162,6 +162,7 @@ def create_builtin_trainer(dataset, devices=None, **options):
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize("model", ["nin", "resnet18"])
+@pytest.mark.slow
 def test_the_full_size_train_step_lowers_for_accelerators(model, platform):
     images = np.random.default_rng(0).integers(0, 256, (64, 32, 32, 3), np.uint8)
     labels = np.arange(64) % 10

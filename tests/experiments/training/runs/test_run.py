@@ -124,6 +124,7 @@ def uninterrupted_run(base_directory, start_training):
     return base_directory / "uninterrupted", stdout, stderr
 
 
+@pytest.mark.slow
 def test_non_terminal_output_is_plain_text_with_learned_slopes(base_directory, uninterrupted_run):
     out, stdout, stderr = uninterrupted_run
     assert stderr == ""
